@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+RUN := PATH="$(abspath $(BIN)):$$PATH"
+
+.PHONY: test lint demo bench soak proto
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+test: $(VENV)/installed
+	$(RUN) pytest --quiet --numprocesses 3
+
+lint: $(VENV)/installed
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+demo: $(VENV)/installed
+	$(RUN) python docs/examples/demo.py
+
+bench: $(VENV)/installed
+	$(RUN) python -m bench
+
+soak: $(VENV)/installed
+	$(RUN) python -m tests.simulation --events 10000000
+
+proto: $(VENV)/installed
+	$(RUN) python proto/generate.py

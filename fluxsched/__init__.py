@@ -1,0 +1,1 @@
+"""A cluster scheduler. The public names are in `fluxsched.client` and `fluxsched.plugins`."""

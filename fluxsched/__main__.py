@@ -1,0 +1,3 @@
+from fluxsched.cli.main import main
+
+main()

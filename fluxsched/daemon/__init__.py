@@ -1,0 +1,1 @@
+"""The asyncio process around the core: links, sockets, configuration and metrics."""

@@ -1,0 +1,183 @@
+"""RFC 29 hostlists, kept as runs so that a large machine's names are never spelled out."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from pyroaring import AbstractBitMap, BitMap
+
+from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.formats.idset import runs
+
+MAX_HOSTS = 2**20
+
+_TEXT = r"[!-+\--Z\\^-~]*"  # printable ASCII but for space, comma and brackets
+_EXPRESSION = re.compile(rf"({_TEXT})(?:\[([^\]]*)\]({_TEXT}))?(?:,|\Z)")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_UNNUMBERED = -1
+
+
+class HostRun(NamedTuple):
+    """Names that differ only in a number that counts up. `width` is 0 without leading zeros."""
+
+    prefix: str
+    suffix: str
+    width: int
+    first: int
+    last: int
+
+    def names(self) -> Iterator[str]:
+        if self.width == _UNNUMBERED:
+            return iter((self.prefix,))
+        prefix, suffix, width, first, last = self
+        return (f"{prefix}{str(number).zfill(width)}{suffix}" for number in range(first, last + 1))
+
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
+
+
+def _width(digits: str) -> int:
+    return len(digits) if len(digits) > 1 and digits[0] == "0" else 0
+
+
+def _single(name: str) -> HostRun:
+    prefix = name.rstrip("0123456789")
+    digits = name[len(prefix) :]
+    if not 0 < len(digits) <= 18:
+        return HostRun(name, "", _UNNUMBERED, 0, 0)
+    return HostRun(prefix, "", _width(digits), int(digits), int(digits))
+
+
+def parse_hostlist(text: str) -> list[HostRun]:
+    if text.count(",") >= MAX_HOSTS:
+        raise FormatError(f"hostlist {quoted(text)} has more than {MAX_HOSTS} hosts")
+    found = []
+    at = 0
+    while at < len(text):
+        match = _EXPRESSION.match(text, at)
+        if not match:
+            raise FormatError(
+                f"bad hostlist {quoted(text)}: expected a name like host[0-3] at column {at + 1}"
+            )
+        at = match.end()
+        prefix, idlist, suffix = match.groups()
+        if idlist is None:
+            found += [_single(prefix)] if prefix else []
+            continue
+        list_width = None
+        for piece in idlist.split(","):
+            span = _RANGE.fullmatch(piece)
+            if not span or int(span[2] or span[1]) < int(span[1]):
+                raise FormatError(
+                    f"bad hostlist {quoted(text)}: {quoted(piece)} is not a number or a rising range"
+                )
+            list_width = _width(span[1]) if list_width is None else list_width
+            found.append(
+                HostRun(prefix, suffix, _width(span[1]) or list_width, int(span[1]), int(span[2] or span[1]))
+            )
+    if sum(run.size for run in found) > MAX_HOSTS:
+        raise FormatError(f"hostlist {quoted(text)} has more than {MAX_HOSTS} hosts")
+    return found
+
+
+def expand_hostlist(text: str) -> list[str]:
+    return [name for run in parse_hostlist(text) for name in run.names()]
+
+
+def compress_hosts(names: Iterable[str]) -> str:
+    return format_hostlist(_single(name) for name in names)
+
+
+def format_hostlist(host_runs: Iterable[tuple[str, str, int, int, int]]) -> str:
+    expressions: list[tuple[str, str, int, list[list[int]]]] = []
+    for prefix, suffix, width, first, last in host_runs:
+        if width > 0 and first >= 10 ** (width - 1):
+            # Only a leading zero can carry a width, so a list cannot open with this one.
+            width = width if expressions and expressions[-1][:3] == (prefix, suffix, width) else 0
+        if width == _UNNUMBERED or not expressions or expressions[-1][:3] != (prefix, suffix, width):
+            expressions.append((prefix, suffix, width, [[first, last]]))
+        elif (spans := expressions[-1][3])[-1][1] == first - 1:
+            spans[-1][1] = last
+        else:
+            spans.append([first, last])
+    return ",".join([_format_expression(*expression) for expression in expressions])
+
+
+def _format_expression(prefix: str, suffix: str, width: int, spans: list[list[int]]) -> str:
+    if width == _UNNUMBERED:
+        return prefix
+    if len(spans) == 1 and spans[0][0] == spans[0][1]:
+        return f"{prefix}{str(spans[0][0]).zfill(width)}{suffix}"
+    pieces = [
+        str(first).zfill(width) if first == last else f"{str(first).zfill(width)}-{str(last).zfill(width)}"
+        for first, last in spans
+    ]
+    return f"{prefix}[{','.join(pieces)}]{suffix}"
+
+
+class HostMap:
+    """The host name of each execution target: RFC 20's nodelist, matched to its sorted ranks."""
+
+    def __init__(self, ranks: AbstractBitMap, nodelist: Iterable[str]) -> None:
+        host_runs: list[HostRun] = []
+        size = 0
+        for text in nodelist:
+            parsed = parse_hostlist(text)
+            host_runs += parsed
+            size += sum(run.size for run in parsed)
+        if size != len(ranks):
+            raise FormatError(f"nodelist names {size} hosts, but R_lite has {len(ranks)} ranks")
+        # Cut the runs so that within each, rank and number rise together.
+        self._starts: list[int] = []
+        self._runs: list[HostRun] = []
+        host_runs.reverse()
+        for rank, last_rank in runs(ranks):
+            while rank <= last_rank:
+                run = host_runs.pop()
+                cut = run.first + last_rank - rank
+                if cut < run.last:
+                    host_runs.append(run._replace(first=cut + 1))
+                    run = run._replace(last=cut)
+                self._starts.append(rank)
+                self._runs.append(run)
+                rank += run.size
+
+    def hostlist(self, ranks: AbstractBitMap) -> str:
+        """The hosts of these targets, in rank order."""
+        return self.hostlist_of_runs(runs(ranks))
+
+    def hostlist_of_runs(self, rank_runs: Iterable[tuple[int, int]]) -> str:
+        pieces = []
+        for rank, last_rank in rank_runs:
+            while rank <= last_rank:
+                index = bisect_right(self._starts, rank) - 1
+                prefix, suffix, width, first, last = self._runs[index]
+                offset = first - self._starts[index]
+                end = min(last, last_rank + offset)
+                if index < 0 or rank + offset > last:
+                    raise KeyError(rank)
+                pieces.append((prefix, suffix, width, rank + offset, end))
+                rank = end - offset + 1
+        return format_hostlist(pieces)
+
+    def name(self, rank: int) -> str:
+        return self.hostlist_of_runs([(rank, rank)])
+
+    def ranks(self, hostlist: str) -> BitMap:
+        """The targets on these hosts. Names that the machine lacks are left out."""
+        by_name = self._by_name
+        found = BitMap()
+        for run in parse_hostlist(hostlist):
+            found.update([rank for name in run.names() for rank in by_name.get(name, ())])
+        return found
+
+    @cached_property
+    def _by_name(self) -> dict[str, tuple[int, ...]]:
+        by_name: dict[str, tuple[int, ...]] = {}
+        for start, run in zip(self._starts, self._runs, strict=True):
+            for rank, name in enumerate(run.names(), start):
+                by_name[name] = (*by_name.get(name, ()), rank)  # test instances put many ranks on a host
+        return by_name
