@@ -1,0 +1,51 @@
+import json
+import math
+
+from fluxsched.core.orders import QueuedJob
+from fluxsched.core.swift import Swift
+
+
+def job(limit=3600.0, cores=1, user=1, gpus=0):
+    return QueuedJob(1, user, 16, 0.0, limit, 0, cores, gpus, "")
+
+
+def test_short_and_narrow_jobs_rank_first():
+    swift = Swift()
+    jobs = [job(60), job(3600), job(3600, cores=8), job(math.inf, cores=8)]
+    ranks = [swift(each) for each in jobs]
+    assert ranks == sorted(set(ranks)) and math.isfinite(ranks[-1])
+
+
+def test_a_user_whose_jobs_end_early_goes_ahead_of_one_whose_jobs_do_not():
+    swift = Swift()
+    swift.observe(job(user=1), 3600)
+    swift.observe(job(user=2), 20)
+    assert swift(job(user=2)) < swift(job(user=1)) == swift(job(user=3))
+    assert swift(job(7200, user=2)) < swift(job(7200, user=1))
+
+
+def test_jobs_without_a_limit_are_ranked_by_their_users_past():
+    swift = Swift()
+    swift.observe(job(math.inf, user=1), 50_000)
+    swift.observe(job(math.inf, user=2), 5)
+    assert swift(job(math.inf, user=2)) < swift(job(math.inf, user=1))
+
+
+def test_wide_jobs_and_brief_jobs_are_overdue_sooner():
+    swift = Swift()
+    widest, narrow = swift.age_limit(job(cores=100, gpus=8)), swift.age_limit(job())
+    assert 0 < swift.age_limit(job(300)) < widest < narrow <= 2 * 86400
+    assert swift.age_limit(job(gpus=8)) == widest
+
+
+def test_the_state_is_bounded_plain_data_that_restores_the_same_answers():
+    swift = Swift()
+    swift.age_limit(job(cores=64))
+    for user in range(20_000):
+        swift.observe(job(user=user), user % 3600)
+    state = json.loads(json.dumps(swift.state()))
+    assert len(state["habits"]) < 10_000
+    restored = Swift(state)
+    probe = job(cores=4, user=19_999)
+    assert restored(probe) == swift(probe) != Swift()(probe)
+    assert restored.age_limit(probe) == swift.age_limit(probe)
