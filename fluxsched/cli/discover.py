@@ -1,0 +1,36 @@
+"""`fluxsched discover`."""
+
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+
+from fluxsched.formats.idset import MAX_UNIT_ID
+from fluxsched.importers.discovery import find_node, resources_of
+
+
+@click.command()
+@click.argument("sources", nargs=-1, type=click.Path(path_type=Path, allow_dash=True), metavar="[SOURCE]...")
+@click.option(
+    "--cores",
+    type=click.IntRange(1, MAX_UNIT_ID + 1),
+    help="The number of cores, for a source that names none or counts hardware threads.",
+)
+@click.option(
+    "--hosts", default="", metavar="HOSTLIST", help="Describe one such node for each of these hosts."
+)
+def discover(sources: tuple[Path, ...], cores: int | None, hosts: str) -> None:
+    """Print this host's hardware, or SOURCE's, as RFC 20 JSON.
+
+    SOURCE is hwloc XML, a copy of AMD's KFD topology folder, or the saved output of rocm-smi or
+    nvidia-smi. It may be gzipped, or - for standard input. Several sources describe one node together.
+    """
+    node = find_node([sys.stdin.buffer if str(source) == "-" else source for source in sources])
+    if cores:
+        node = node.with_cores((1 << cores) - 1)
+    elif not node.cores:
+        click.echo(
+            "fluxsched: the source names no cores, so there is one for each GPU; see --cores", err=True
+        )
+    click.echo(msgspec.json.format(msgspec.json.encode(resources_of(node, hosts).to_r())))

@@ -1,0 +1,1 @@
+"""Reads other tools' files, and this host, into resource sets and jobspecs."""

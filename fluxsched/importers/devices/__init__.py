@@ -1,0 +1,1 @@
+"""Device plugins: each finds one vendor's GPUs on this host."""
