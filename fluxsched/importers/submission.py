@@ -1,0 +1,39 @@
+"""The files of `fluxsched submit`: jobspecs or Kubernetes manifests, told apart by their content."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fluxsched.formats.errors import FormatError
+from fluxsched.formats.jobspec import parse_jobspec
+from fluxsched.formats.text import name_of, read_text
+from fluxsched.importers.kubernetes import read_manifests
+from fluxsched.importers.kubernetes.members import Submission
+from fluxsched.importers.yaml_documents import MAX_TEXT, parse_documents
+
+
+def is_manifest(document: Any) -> bool:
+    return isinstance(document, dict) and "kind" in document and "resources" not in document
+
+
+def read_submission(sources: Sequence[Path | BinaryIO]) -> Submission:
+    """The jobs in these files. Manifests may refer to objects in any of them."""
+    jobspecs, manifests = [], []
+    for source in sources:
+        text = read_text(source, MAX_TEXT)
+        try:
+            if not (documents := parse_documents(text)):
+                raise FormatError("it is empty")
+            for document in documents:
+                if is_manifest(document):
+                    manifests.append(document)
+                elif isinstance(document, dict) and "resources" in document:
+                    parse_jobspec(document)
+                    jobspecs.append(document)
+                else:
+                    raise FormatError("it is neither a jobspec (with resources) nor a manifest (with a kind)")
+        except FormatError as fault:
+            raise FormatError(f"{name_of(source)}: {fault}") from None
+    submission = read_manifests(manifests) if manifests else Submission()
+    submission.jobspecs[:0] = jobspecs
+    return submission
