@@ -1,0 +1,1 @@
+"""The clients' JSON-RPC methods: their messages, the server and the Python client."""

@@ -1,0 +1,28 @@
+"""Where a daemon keeps its state, and where clients find it."""
+
+import os
+from pathlib import Path
+
+SOCKET_NAME = "socket"
+
+
+def default_state_dir(flux_uri: str | None = None) -> Path:
+    """$FLUXSCHED_STATE_DIR; else one for the Flux instance, if there is one; else one for the user."""
+    if chosen := os.environ.get("FLUXSCHED_STATE_DIR"):
+        return Path(chosen)
+    if flux_uri and flux_uri.startswith("local://"):
+        return Path(flux_uri.removeprefix("local://")).parent / "fluxsched"
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fluxsched"
+
+
+def find_socket(place: str | os.PathLike[str] | None = None) -> Path:
+    """The socket of a state directory. By default, that of the enclosing Flux instance or else the user's."""
+    if place is not None:
+        return Path(place) if Path(place).is_socket() else Path(place) / SOCKET_NAME
+    beside_flux = default_state_dir(os.environ.get("FLUX_URI")) / SOCKET_NAME
+    return beside_flux if os.path.exists(beside_flux) else default_state_dir() / SOCKET_NAME
+
+
+def short_path(path: Path, folder_fd: int) -> str:
+    """A name for a socket that fits its 108 bytes, through an open descriptor of its folder if need be."""
+    return str(path) if len(os.fsencode(path)) < 100 else f"/proc/self/fd/{folder_fd}/{path.name}"

@@ -1,0 +1,97 @@
+"""The commands that start a daemon, and the one that makes its keys."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fluxsched.api.keys import is_literal_key, write_keys
+from fluxsched.api.locations import default_state_dir
+from fluxsched.core.settings import POLICIES
+from fluxsched.formats.errors import FluxschedError
+
+_PATH = click.Path(path_type=Path)
+_FROM_ENVIRONMENT = "$FLUX_URI"
+
+
+def _daemon_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = (
+        click.option(
+            "--resources", type=_PATH, metavar="FILE", help="RFC 20 JSON or TOML. [default: this host]"
+        ),
+        click.option(
+            "--state-dir", type=_PATH, metavar="DIR", help="Holds the socket and the store; made if missing."
+        ),
+        click.option("--config", type=_PATH, metavar="FILE", help="TOML settings, read again on SIGHUP."),
+        click.option(
+            "--reset-resources", is_flag=True, help="Forget shrinks, and end jobs on resources that are gone."
+        ),
+        click.option(
+            "--listen", metavar="ENDPOINT", help="Also serve clients over ZeroMQ, as in tcp://*:7411."
+        ),
+        click.option(
+            "--key", type=_PATH, metavar="FILE", help="This daemon's .key_secret, from `fluxsched keygen`."
+        ),
+        click.option(
+            "--allow",
+            multiple=True,
+            metavar="[USER=]KEY",
+            help="A public key that may connect, as USER or as you.",
+        ),
+        click.option("--insecure", is_flag=True, help="Use TCP without keys: whoever connects acts as you."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _start(state_dir: Path | None, allow: tuple[str, ...], **given: Any) -> None:
+    from fluxsched.daemon.app import Options, run_daemon
+
+    keys: dict[str, list[str]] = {}
+    for text in allow:
+        named = None if is_literal_key(text) else re.fullmatch(r"([\w.-]+)=(.+)", text)
+        keys.setdefault(named[1] if named else str(os.getuid()), []).append(named[2] if named else text)
+    run_daemon(Options(state_dir or default_state_dir(given.get("flux")), allow=keys, **given))
+
+
+@click.command()
+@click.option(
+    "--flux", is_flag=False, flag_value=_FROM_ENVIRONMENT, metavar="[URI]",
+    help="Schedule a Flux instance. [default: $FLUX_URI]",
+)  # fmt: skip
+@click.option("--replace", is_flag=True, help="With --flux: unload Flux's own scheduler first.")
+@click.option("--connect", metavar="ENDPOINT", help="Schedule for a job manager at this ZeroMQ endpoint.")
+@click.option("--server-key", metavar="KEY", help="With --connect: the job manager's public key.")
+@click.option("--policy", type=click.Choice(POLICIES), help="How the queue is backfilled. [default: easy]")
+@_daemon_options
+def serve(flux: str | None, **given: Any) -> None:
+    """Run the scheduler: alone, beside Flux, or beside any job manager."""
+    if flux is not None and given["connect"]:
+        raise click.UsageError("give --flux or --connect, not both")
+    if (flux is not None or given["connect"]) and (given["resources"] or given["reset_resources"]):
+        raise click.UsageError("an outside job manager has its own resources: leave out --resources")
+    if given["replace"] and flux is None:
+        raise click.UsageError("--replace needs --flux")
+    if flux in (_FROM_ENVIRONMENT, "") and not (flux := os.environ.get("FLUX_URI")):
+        raise FluxschedError("FLUX_URI is not set: run this inside a Flux instance, or give --flux its URI")
+    _start(flux=flux, **given)
+
+
+@click.command()
+@click.argument("endpoint")
+@_daemon_options
+def manager(endpoint: str, **given: Any) -> None:
+    """Run the job manager alone, for `serve --connect ENDPOINT`."""
+    _start(bind=endpoint, **given)
+
+
+@click.command()
+@click.argument("name", type=_PATH, default="fluxsched")
+def keygen(name: Path) -> None:
+    """Make a CURVE key pair: NAME.key to hand out, and NAME.key_secret to keep."""
+    public, secret = write_keys(name)
+    click.echo(f"public key: {public}\nsecret key: {secret}")

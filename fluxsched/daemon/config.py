@@ -1,0 +1,153 @@
+"""The configuration file: one TOML document, checked as a whole before any of it is used."""
+
+import difflib
+import grp
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field, inspect
+
+from fluxsched.api.keys import is_literal_key
+from fluxsched.api.users import user_id
+from fluxsched.core.settings import Settings
+from fluxsched.daemon.logs import LogSettings
+from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.formats.text import read_text
+from fluxsched.importers.overlay import TopologySettings
+from fluxsched.manager.settings import ManagerSettings
+
+VERSION = 1
+NEED_RESTART = ("topology", "api.access", "api.group", "api.listen", "api.key", "api.insecure", "journal")
+
+_LARGEST_FILE = 2**20
+
+
+class ApiSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    access: Literal["owner", "group", "all"] = "owner"  # who may use the Unix socket
+    group: str = ""  # the socket's group; by default the daemon's
+    listen: str = ""  # a ZeroMQ endpoint for remote clients
+    key: str = ""  # this daemon's .key_secret file
+    allow: dict[str, list[str]] = field(default_factory=dict)  # each user's public keys, or their files
+    insecure: bool = False
+
+    @property
+    def mode(self) -> int:
+        return {"owner": 0o600, "group": 0o660, "all": 0o666}[self.access]
+
+    @property
+    def group_id(self) -> int:
+        try:
+            return grp.getgrnam(self.group).gr_gid if self.group else -1
+        except (KeyError, ValueError):
+            raise FormatError(f"api.group: there is no group {quoted(self.group)} on this host") from None
+
+
+class JournalSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    enabled: bool = True
+
+
+class Config(Struct, frozen=True, forbid_unknown_fields=True):
+    version: Literal[1] = 1
+    scheduler: Settings = field(default_factory=Settings)
+    topology: TopologySettings = field(default_factory=TopologySettings)
+    manager: ManagerSettings = field(default_factory=ManagerSettings)
+    api: ApiSettings = field(default_factory=ApiSettings)
+    journal: JournalSettings = field(default_factory=JournalSettings)
+    log: LogSettings = field(default_factory=LogSettings)
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    text = read_text(path, _LARGEST_FILE)
+    try:
+        document = tomllib.loads(text)
+        if isinstance(version := document.get("version"), int) and version > VERSION:
+            raise FormatError(
+                f"its version is {version}, and this fluxsched reads {VERSION}: upgrade fluxsched"
+            )
+        config = msgspec.convert(_prepare(document, inspect.type_info(Config), ""), Config)
+        _check(config)
+    except msgspec.ValidationError as fault:
+        what, where = re.fullmatch(r"(.*?)(?: - at `\$\.?(.*)`)?", str(fault), re.S).groups()  # type: ignore
+        raise FormatError(f"{path}: {where or 'the file'}: {what.replace('`', '')}") from None
+    except ValueError as fault:
+        raise FormatError(f"{path}: {fault}") from None
+    except RecursionError:
+        raise FormatError(f"{path}: it is nested too deeply") from None
+    return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
+
+
+def changes_needing_restart(old: Config, new: Config) -> list[str]:
+    return [key for key in NEED_RESTART if _lookup(old, key) != _lookup(new, key)]
+
+
+def _lookup(value: Any, key: str) -> Any:
+    for name in key.split("."):
+        value = getattr(value, name)
+    return value
+
+
+def _beside(folder: Path, api: ApiSettings) -> ApiSettings:
+    """Key files are named relative to the configuration."""
+
+    def locate(name: str) -> str:
+        return name if is_literal_key(name) else str(folder / os.path.expanduser(name))
+
+    allow = {user: [locate(name) for name in names] for user, names in api.allow.items()}
+    return msgspec.structs.replace(
+        api, key=api.key and str(folder / os.path.expanduser(api.key)), allow=allow
+    )
+
+
+def _check(config: Config) -> None:
+    limits = config.manager
+    if 0 < limits.max_time_limit < limits.default_time_limit:
+        raise FormatError("manager.default_time_limit is longer than manager.max_time_limit")
+    for key, users in (("manager.user_caps", limits.user_caps), ("api.allow", config.api.allow)):
+        for user in users:
+            try:
+                user_id(user)
+            except FormatError as fault:
+                raise FormatError(f"{key}: {fault}") from None
+    _ = config.api.group_id
+
+
+def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:
+    """Read times such as `10m`, and refuse unknown keys and words with a suggestion."""
+    prefix = f"{key}." if key else ""
+    if isinstance(wanted, inspect.StructType) and isinstance(value, dict):
+        fields = {each.encode_name: each.type for each in wanted.fields}
+        if unknown := [name for name in value if name not in fields]:
+            raise FormatError(
+                f"unknown key {quoted(prefix + unknown[0])}: {_suggest(unknown[0], prefix, fields)}"
+            )
+        return {name: _prepare(item, fields[name], prefix + name) for name, item in value.items()}
+    if isinstance(wanted, inspect.DictType) and isinstance(value, dict):
+        return {name: _prepare(item, wanted.value_type, prefix + name) for name, item in value.items()}
+    if isinstance(wanted, inspect.LiteralType) and value not in wanted.values:
+        words = [str(word) for word in wanted.values]
+        close = difflib.get_close_matches(str(value).lower(), words, 1)
+        hint = f"did you mean {close[0]}? It" if close else "it"
+        raise FormatError(f"{key} cannot be {quoted(value)}: {hint} takes {', '.join(words)}")
+    if isinstance(wanted, inspect.FloatType) and isinstance(value, str):
+        try:
+            return parse_duration(value)
+        except FormatError as fault:
+            raise FormatError(f"{key}: {fault}") from None
+    return value
+
+
+def _suggest(name: str, prefix: str, fields: dict[str, inspect.Type]) -> str:
+    elsewhere = [
+        f"{table.name}.{name}"
+        for table in msgspec.structs.fields(Config)
+        if name in getattr(table.type, "__struct_encode_fields__", ())
+    ]
+    close = elsewhere or [prefix + each for each in difflib.get_close_matches(name[:100].lower(), fields, 1)]
+    return f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(fields)}"

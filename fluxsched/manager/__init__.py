@@ -1,0 +1,1 @@
+"""The embedded job manager and its store."""

@@ -1,0 +1,125 @@
+"""A job as the manager keeps it, and what the manager reads from its jobspec and its R."""
+
+import posixpath
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from fluxsched.api.messages import Job
+from fluxsched.formats.attributes import MAX_NAME
+from fluxsched.formats.idset import parse_mask, parse_runs
+from fluxsched.formats.request import Vertex
+from fluxsched.formats.resource_set import R
+
+GangKey = tuple[int, str]
+
+
+class StoredJob(Struct, omit_defaults=True, gc=False):
+    record: Job
+    jobspec: Raw  # with the time limit that is in force
+    key: str | None = None
+    siblings: int = 0  # further jobs, with the next ids, that the same key stands for
+    has_holder: bool = False  # somebody has attached, and can be asked to pause
+    held_by_owner: bool = False
+    preemptible: bool = False
+    remaining: float | None = None  # of its time limit, while that is stopped
+
+    @property
+    def gang(self) -> GangKey:
+        return self.record.user, self.record.gang
+
+    @property
+    def ending(self) -> bool:
+        return self.record.notice is not None and self.record.notice.action == "end"
+
+
+class Totals(NamedTuple):
+    nodes: int = 0
+    cores: int = 0
+    gpus: int = 0
+
+
+def total(records: list[Job]) -> Totals:
+    return Totals(
+        sum(each.nodes for each in records),
+        sum(each.cores for each in records),
+        sum(each.gpus for each in records),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _size(idset: str) -> int:
+    return sum(last - first + 1 for first, last in parse_runs(idset))
+
+
+def granted_totals(granted: R) -> Totals:
+    nodes = cores = gpus = 0
+    for entry in granted.execution.R_lite:
+        nodes += (size := _size(entry.rank))
+        cores += size * parse_mask(entry.children.core).bit_count()
+        gpus += size * parse_mask(entry.children.gpu).bit_count()
+    return Totals(nodes, cores, gpus)
+
+
+def least_totals(vertices: tuple[Vertex, ...], smallest_node: Totals) -> Totals:
+    """No grant of these resources is smaller than this. It names no nodes unless they do."""
+    nodes = cores = gpus = 0
+    for vertex in vertices:
+        inside = least_totals(vertex.children, smallest_node)
+        if vertex.type == "node":
+            floor = smallest_node if vertex.whole else Totals(1)
+            inside = Totals(*map(max, inside, floor))
+        nodes += vertex.count.min * inside.nodes
+        cores += vertex.count.min * (inside.cores + (vertex.type == "core"))
+        gpus += vertex.count.min * (inside.gpus + (vertex.type == "gpu"))
+    return Totals(nodes, cores, gpus)
+
+
+class _Named(Struct, gc=False):
+    name: str | int | float = ""
+
+
+class _System(Struct, gc=False):
+    job: _Named | None = None
+
+
+class _Attributes(Struct, gc=False):
+    system: _System | None = None
+
+
+class _Task(Struct, gc=False):
+    command: list[str] | str = ""
+
+
+class _Naming(Struct, gc=False):
+    tasks: tuple[_Task, ...] = ()
+    attributes: _Attributes | None = None
+
+
+_decode_naming = msgspec.json.Decoder(_Naming).decode
+_decode_object = msgspec.json.Decoder(dict[str, Raw] | None).decode
+
+
+def job_name(jobspec: Raw) -> str:
+    """As in Flux: `attributes.system.job.name`, or else the first task's command."""
+    try:
+        spec = _decode_naming(jobspec)
+    except msgspec.DecodeError:
+        return ""
+    named = spec.attributes and spec.attributes.system and spec.attributes.system.job
+    if named and named.name != "":
+        return str(named.name)[:MAX_NAME]
+    command = spec.tasks[0].command if spec.tasks else ""
+    return posixpath.basename(command if isinstance(command, str) else "".join(command[:1]))[:MAX_NAME]
+
+
+def with_duration(jobspec: Raw, duration: float) -> Raw:
+    return _replaced(jobspec, ("attributes", "system", "duration"), duration)
+
+
+def _replaced(document: Raw | None, path: tuple[str, ...], value: Any) -> Raw:
+    fields: dict[str, Any] = (document and _decode_object(document)) or {}
+    fields[path[0]] = _replaced(fields.get(path[0]), path[1:], value) if path[1:] else value
+    return Raw(msgspec.json.encode(fields))

@@ -1,0 +1,408 @@
+"""The life of a job, with no I/O and no clock.
+
+    pending -> running -> done or cancelled        running -> pausing -> paused -> resuming -> running
+    pending -> cancelled or denied                 running -> pausing -> pending   (hibernation)
+
+All that a holder is asked to do stands in the job's record, as its state or its notice, so a holder
+that comes back after a crash misses nothing. The store and the scheduler follow the books' changes.
+"""
+
+import math
+from functools import lru_cache
+
+from msgspec import Raw, Struct
+
+from fluxsched.api.messages import Job, Notice, State
+from fluxsched.api.rpc import ApiError, Code
+from fluxsched.formats.duration import format_duration
+from fluxsched.formats.errors import FluxschedError, counted
+from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
+from fluxsched.formats.request import Ask, Request
+from fluxsched.formats.resource_set import R, ResourceSet
+from fluxsched.manager.books import Books, Saved
+from fluxsched.manager.caps import UserCaps, excess, hold_back
+from fluxsched.manager.job import (
+    StoredJob,
+    Totals,
+    granted_totals,
+    job_name,
+    least_totals,
+    total,
+    with_duration,
+)
+from fluxsched.manager.settings import ManagerSettings
+from fluxsched.manager.shares import Shares
+from fluxsched.manager.targets import Marked, Targets
+
+MAX_JOBSPEC = 2**20
+LOST = frozenset(("preempt", "disconnect", "failed", "inventory"))
+
+_HELD = "it is held"
+
+
+class Draft(Struct, gc=False):
+    """A jobspec that has been read, with the time limit that it gets."""
+
+    jobspec: Raw
+    ask: Ask
+    duration: float
+    name: str
+    least: Totals
+
+
+@lru_cache(maxsize=4096)
+def _least(request: Request, smallest_node: Totals) -> Totals:
+    least = least_totals(request.resources, smallest_node)
+    return least._replace(nodes=least.nodes or 1)
+
+
+def wrong_state(record: Job, remedy: str) -> ApiError:
+    return ApiError(Code.WRONG_STATE, f"job {record.id} is {record.state}: {remedy}")
+
+
+class Manager:
+    def __init__(
+        self, resources: ResourceSet, settings: ManagerSettings, saved: Saved, now: float, reset: bool = False
+    ) -> None:
+        """`reset` takes the inventory as it is: it forgets shrinks, and ends the jobs that do not fit it."""
+        self.books = Books()
+        self.settings = settings
+        self.caps = UserCaps(settings)
+        self.shares = Shares(settings, saved.accounts)
+        self.templates = saved.templates
+        self.capped: dict[int, str] = {}
+        self.lost: list[StoredJob] = []  # gang members that may need a replacement
+        self._next_id = saved.next_id
+        if reset:
+            saved.targets.shrunk = Marked()
+        self.targets = Targets(resources, saved.targets)
+        if self.targets.saved() != saved.targets or reset:
+            self.targets_changed()
+        for job in saved.jobs:
+            self._restore(job, now)
+        self._end_misfits(reset, now)
+
+    def _restore(self, job: StoredJob, now: float) -> None:
+        record = job.record
+        record.reason_pending, record.t_estimate = _HELD if record.held else "", None
+        if record.notice:  # the holder may not have heard of it
+            record.notice.deadline = max(record.notice.deadline, now + self.settings.grace)
+        self.books.add(job)
+        self.books.set_timer(job)
+        self.books.touched[record.id] = job
+
+    def _end_misfits(self, reset: bool, now: float) -> None:
+        jobs = self.books.jobs.values()
+        misfits = [job for job in jobs if job.record.R and not self.targets.contains(job.record.R)]
+        if misfits and not reset:
+            first = misfits[0].record
+            raise FluxschedError(
+                f"the inventory has changed under {counted(len(misfits), 'running job')}, such as job "
+                f"{first.id} on {first.hosts}: give the earlier --resources, or --reset-resources to end them"
+            )
+        for job in misfits:
+            self.finish(job, "cancelled", now, "inventory", "its resources left the inventory")
+
+    def configure(self, settings: ManagerSettings) -> None:
+        self.settings = self.shares.settings = settings
+        self.caps = UserCaps(settings)
+        self.books.touched.update(self.books.jobs)
+        for job_id in list(self.capped):
+            self._set_capped(self.books.jobs[job_id], "")
+
+    def targets_changed(self) -> None:
+        self.books.changes.parts["targets", ""] = self.targets.saved()
+
+    # Submission
+
+    def draft(self, jobspec: Raw) -> Draft:
+        if len(jobspec) > MAX_JOBSPEC:
+            raise ApiError(Code.INVALID_PARAMS, f"a jobspec is over the limit of {MAX_JOBSPEC // 2**20} MiB")
+        ask = parse_jobspec(jobspec)
+        duration = ask.duration or self.settings.default_time_limit or self.settings.max_time_limit
+        self._check_limit(duration)
+        jobspec = jobspec.copy() if duration == ask.duration else with_duration(jobspec, duration)
+        return Draft(
+            jobspec, ask, duration, job_name(jobspec), _least(ask.request, self.targets.smallest_node)
+        )
+
+    def _check_limit(self, duration: float) -> None:
+        if 0 < (longest := self.settings.max_time_limit) < duration:
+            raise ApiError(
+                Code.IMPOSSIBLE,
+                f"a time limit of {format_duration(duration)} is over the longest allowed, "
+                f"{format_duration(longest)}",
+            )
+
+    def check_caps(self, drafts: list[Draft], user: int) -> None:
+        """Refuse a job, or a gang's minimum, that could never run under its user's cap."""
+        if (cap := self.caps.of(user)) is None:
+            return
+        gangs: dict[str, list[Totals]] = {}
+        for draft in drafts:
+            needed = draft.least
+            if terms := draft.ask.gang:
+                if terms.name not in gangs:
+                    present = self.books.by_gang.get((user, terms.name), {}).values()
+                    gangs[terms.name] = [total([job.record]) for job in present]
+                (members := gangs[terms.name]).append(needed)
+                if len(members) == terms.min:
+                    needed = Totals(*map(sum, zip(*members, strict=True)))
+            if why := excess(needed, cap):
+                raise ApiError(Code.IMPOSSIBLE, f"the {'gang' if terms else 'job'} can never run: {why}")
+
+    def submit(
+        self,
+        drafts: list[Draft],
+        user: int,
+        priority: int,
+        now: float,
+        key: str | None = None,
+        hold: bool = False,
+    ) -> list[StoredJob]:
+        jobs = []
+        for job_id, draft in enumerate(drafts, self._next_id):
+            ask = draft.ask
+            record = Job(job_id, "pending", user, priority, now, None, draft.name, ask.queue)
+            record.duration = draft.duration
+            record.nodes, record.cores, record.gpus = draft.least
+            if ask.gang:
+                record.gang, record.role = ask.gang.name, ask.role
+            if hold:
+                record.held, record.reason_pending = True, _HELD
+            jobs.append(job := StoredJob(record, draft.jobspec, preemptible=ask.preemption is not None))
+            self.books.add(job)
+            self.books.changed(job)
+        self._next_id += len(jobs)
+        self.books.changes.parts["next_id", ""] = self._next_id
+        if key is not None:
+            jobs[0].key, jobs[0].siblings = key, len(jobs) - 1
+            self.books.unsaved_keys[user, key] = jobs[0]
+        return jobs
+
+    # While a job waits
+
+    def hold(self, job: StoredJob, held: bool) -> None:
+        record = job.record
+        if record.state != "pending":
+            raise wrong_state(record, "only a pending job can be held or let go")
+        if record.held != held:
+            self.capped.pop(record.id, None)
+            record.held, record.reason_pending, record.t_estimate = held, _HELD if held else "", None
+            self.books.changed(job)
+
+    def wants_resources(self, job: StoredJob) -> bool:
+        record = job.record
+        return record.state == "pending" and not record.held and record.id not in self.capped
+
+    def held_by(self, user: int) -> Totals:
+        account = self.shares.accounts.get(user)
+        return Totals(account.nodes, account.cores, account.gpus) if account else Totals()
+
+    def apply_caps(self, user: int) -> None:
+        if cap := self.caps.of(user):
+            jobs = self.books.by_user.get(user, {})
+            waiting = hold_back(jobs.values(), self.held_by(user), cap)
+            for job_id, job in jobs.items():
+                if waiting.get(job_id) != self.capped.get(job_id):
+                    self._set_capped(job, waiting.get(job_id, ""))
+
+    def _set_capped(self, job: StoredJob, reason: str) -> None:
+        if reason:
+            self.capped[job.record.id] = reason
+        else:
+            del self.capped[job.record.id]
+        self.books.touched[job.record.id] = job
+        self.annotate(job, reason, None)
+
+    def annotate(self, job: StoredJob, reason: str, estimate: float | None) -> None:
+        """These are not stored: the scheduler works them out again."""
+        job.record.reason_pending, job.record.t_estimate = reason, estimate
+        self.books.observer(job.record)
+
+    def grant(self, grants: list[tuple[StoredJob, R]], now: float) -> None:
+        """Start one job, or the members of one gang. What turns out to be over a cap is not started."""
+        for job, granted in grants:
+            job.record.nodes, job.record.cores, job.record.gpus = granted_totals(granted)
+        user = grants[0][0].record.user
+        if cap := self.caps.of(user):
+            needed = total([job.record for job, _ in grants])
+            if any(
+                more and has + more > most
+                for has, more, most in zip(self.held_by(user), needed, cap, strict=True)
+            ):
+                for job, _ in grants:  # its true size is known now, and `apply_caps` goes by that
+                    if why := excess(total([job.record]), cap):
+                        self.finish(job, "denied", now, note=f"as it would be placed {why}")
+                    else:
+                        self.books.changed(job)
+                return
+        for job, granted in grants:
+            record = job.record
+            record.state, record.R, record.t_start = "running", granted, now
+            record.hosts = ",".join(granted.execution.nodelist)
+            record.expiration = granted.execution.expiration or None
+            record.reason_pending, record.t_estimate = "", None
+            self._charge(record, 1, now)
+            self.books.changed(job)
+
+    def _charge(self, record: Job, sign: int, now: float) -> None:
+        self.books.changes.parts["accounts", str(record.user)] = self.shares.charge(record, sign, now)
+
+    # While it holds resources
+
+    def extend(self, job: StoredJob, seconds: float, now: float, past_longest: bool = False) -> None:
+        record = job.record
+        if not record.duration:
+            raise wrong_state(record, "it has no time limit to extend")
+        if job.ending and record.cause != "timeout":
+            raise wrong_state(record, "it has been told to end")
+        if not 0 < seconds <= MAX_DURATION - record.duration:
+            raise ApiError(Code.INVALID_PARAMS, "extend a job by a finite time above 0")
+        if not past_longest:
+            self._check_limit(record.duration + seconds)
+        record.duration += seconds
+        job.jobspec = with_duration(job.jobspec, record.duration)
+        if job.remaining is not None:
+            job.remaining += seconds
+        elif record.expiration is not None:
+            _set_expiration(record, expiration := record.expiration + seconds)
+            if job.ending and expiration > now:
+                record.notice, record.cause, record.note = None, "", ""
+        self.books.changed(job)
+
+    def pause(self, job: StoredJob) -> None:
+        record = job.record
+        if record.notice:
+            raise wrong_state(record, "it is giving up its resources")
+        if not job.has_holder:
+            raise wrong_state(record, "it has no holder that could pause it")
+        if record.state in ("running", "resuming"):
+            self._ask_holder(job, "pausing")
+
+    def resume(self, job: StoredJob, now: float) -> None:
+        record = job.record
+        if record.state in ("pausing", "paused") and not _hibernating(record):
+            if job.remaining is not None:  # from now, so that a holder that never confirms still runs out
+                _set_expiration(record, now + job.remaining)
+                job.remaining = None
+            self._ask_holder(job, "resuming")
+
+    def hibernate(self, job: StoredJob, signal: int, grace: float, note: str, now: float) -> None:
+        record = job.record
+        if not record.notice:
+            _stop_clock(job, now)
+            record.notice = Notice("hibernate", now + min(grace, self.settings.max_hibernate_grace), signal)
+            record.note = note
+            self._ask_holder(job, "pausing")
+
+    def _ask_holder(self, job: StoredJob, state: State) -> None:
+        job.record.state = state
+        job.record.step += 1
+        self.books.changed(job)
+
+    def confirm(self, job: StoredJob, now: float) -> None:
+        record = job.record
+        if _hibernating(record):
+            self._requeue(job, now)
+        elif record.state == "pausing":
+            record.state = "paused"
+            _stop_clock(job, now)
+            self.books.changed(job)
+        elif record.state == "resuming":
+            record.state = "running"
+            self.books.changed(job)
+
+    def _requeue(self, job: StoredJob, now: float) -> None:
+        record = job.record
+        if job.remaining is not None:
+            record.duration, job.remaining = max(job.remaining, 1.0), None
+            job.jobspec = with_duration(job.jobspec, record.duration)
+        self._charge(record, -1, now)
+        record.state, record.resuming, record.hosts = "pending", True, ""
+        record.R = record.notice = record.t_start = None
+        self.books.changed(job)
+
+    # Its end
+
+    def release(self, job: StoredJob, now: float, final: bool = False, failed: bool = False) -> None:
+        record = job.record
+        if record.R is None and not final:
+            raise wrong_state(record, "it holds nothing; cancel it instead")
+        if _hibernating(record) and not final:
+            self._requeue(job, now)
+        elif record.R is None:
+            self.finish(job, "cancelled", now, "cancel")
+        else:
+            state: State = "done" if record.cause in ("", "timeout") else "cancelled"
+            self.finish(job, state, now, "failed" if failed else "")
+
+    def end(self, job: StoredJob, cause: str, note: str, now: float) -> None:
+        """Tell the holder to give the resources back, or end at once a job that has none."""
+        record = job.record
+        if record.R is None:
+            self.finish(job, "cancelled", now, cause, note)
+        elif not job.ending:
+            deadline = now + self.settings.grace
+            if _hibernating(record):
+                assert record.notice is not None
+                if cause == "preempt":  # the scheduler's patience ran out first; the work is still kept
+                    record.notice.deadline = min(record.notice.deadline, now)
+                    return self.books.changed(job)
+                record.state = "running"
+            record.notice = Notice("end", deadline)
+            self._set_cause(job, cause, note)
+            self.books.changed(job)
+
+    def _set_cause(self, job: StoredJob, cause: str, note: str) -> None:
+        if not job.record.cause and (cause or note):
+            job.record.cause, job.record.note = cause, note
+            if cause in LOST and job.record.gang:
+                self.lost.append(job)
+
+    def finish(self, job: StoredJob, state: State, now: float, cause: str = "", note: str = "") -> None:
+        record = job.record
+        if record.R:
+            self._charge(record, -1, now)
+        self._set_cause(job, cause, note)
+        self.capped.pop(record.id, None)
+        record.state, record.t_end, record.reason_pending, record.held = state, now, "", False
+        record.R = record.notice = record.t_estimate = record.expiration = None
+        self.books.changed(job)
+        if record.gang and job.gang not in self.books.by_gang:
+            name = template_key(*job.gang)
+            if self.templates.pop(name, None):
+                self.books.changes.parts["templates", name] = None
+
+    @property
+    def wake_at(self) -> float:
+        sharing = self.settings.fair_share and self.books.jobs
+        return min(self.books.wake_at, self.shares.refresh_at if sharing else math.inf)
+
+    def tick(self, now: float) -> None:
+        for job in self.books.overdue(now):
+            if job.ending:
+                self.finish(job, "cancelled", now)
+            elif job.record.notice:
+                self._requeue(job, now)
+            else:
+                limit = format_duration(job.record.duration)
+                self.end(job, "timeout", f"it reached its time limit of {limit}", now)
+
+
+def template_key(user: int, gang: str) -> str:
+    return f"{user}/{gang}"
+
+
+def _hibernating(record: Job) -> bool:
+    return record.notice is not None and record.notice.action == "hibernate"
+
+
+def _stop_clock(job: StoredJob, now: float) -> None:
+    if job.record.expiration is not None:
+        job.remaining, job.record.expiration = max(0.0, job.record.expiration - now), None
+
+
+def _set_expiration(record: Job, expiration: float) -> None:
+    assert record.R is not None
+    record.expiration = record.R.execution.expiration = expiration

@@ -1,0 +1,304 @@
+"""The manager's side of RFC 27 and 28 with one scheduler, with no I/O and no clock.
+
+`receive` changes the manager's books. `settle` compares the jobs that have changed with what the
+scheduler was last told, and sends the difference, so requests that cross need no special cases.
+"""
+
+import errno
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Raw, Struct
+from pyroaring import BitMap
+
+from fluxsched.api.rpc import ApiError, encode
+from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.formats.idset import format_idset
+from fluxsched.formats.resource_set import R
+from fluxsched.manager.job import GangKey, StoredJob
+from fluxsched.manager.manager import Manager
+from fluxsched.protocol import payloads
+from fluxsched.protocol.message import NO_RESPONSE, REQUEST, RESPONSE, Message, request
+
+_decode_verdict = msgspec.json.Decoder(payloads.AllocResponse).decode
+_decode_r = msgspec.json.Decoder(R).decode
+
+
+class _Asked(Struct, gc=False):
+    jobspec: Raw
+    priority: int
+    withdrawn: bool = False
+
+
+class _Holding(Struct, gc=False):
+    granted: R
+    priority: int
+    expiration: float | None
+
+
+class Peer:
+    def __init__(self, manager: Manager) -> None:
+        self.ready = False
+        self.faults: list[str] = []  # for the log
+        self._manager = manager
+        self._outbox: list[Message] = []
+        self._acquire: Message | None = None
+        self._up, self._shrunk = BitMap(), BitMap()
+        self._asked: dict[int, _Asked] = {}
+        self._holding: dict[int, _Holding] = {}
+        self._signals: dict[int, tuple[Message, str]] = {}  # a request, and the state that confirms it
+        self._checks: dict[int, Callable[[str | None], None]] = {}
+        self._questions: list[Message] = []
+        self._tag = 0
+        self._services: dict[str, Callable[[Message, float], None]] = {
+            "resource.acquire": self._on_acquire,
+            "job-manager.sched-hello": self._on_hello,
+            "job-manager.sched-ready": self._on_ready,
+            "job-manager.raise": self._on_raise,
+            "job-manager.kill": self._on_kill,
+            "job-manager.hibernate": self._on_hibernate,
+        }
+
+    def check(self, jobspec: Raw, answer: Callable[[str | None], None]) -> None:
+        """Ask whether a job could ever run. The answer is why not, "" if it could, or None if unknown."""
+        self._tag = self._tag % 2**31 + 1
+        self._checks[self._tag] = answer
+        self._questions.append(request("feasibility.check", payloads.FeasibilityRequest(jobspec), self._tag))
+
+    def close(self) -> None:
+        self.ready = False
+        while self._checks:
+            self._checks.popitem()[1](None)
+
+    # From the scheduler
+
+    def receive(self, messages: list[Message], now: float) -> None:
+        gangs: dict[GangKey, list[tuple[StoredJob, R]]] = {}
+        for message in messages:
+            try:
+                if message.type == RESPONSE:
+                    self._on_response(message, gangs, now)
+                elif message.type == REQUEST:
+                    self._start_gangs(gangs, now)
+                    self._services.get(message.topic, self._on_unknown)(message, now)
+            except ApiError as fault:
+                self._refuse(message, errno.EINVAL, str(fault))
+            except (msgspec.DecodeError, FormatError, UnicodeError, RecursionError) as fault:
+                self.faults.append(f"bad {quoted(message.topic)}: {fault}")
+                self._refuse(message, errno.EPROTO, str(fault))
+        self._start_gangs(gangs, now)
+
+    def _start_gangs(self, gangs: dict[GangKey, list[tuple[StoredJob, R]]], now: float) -> None:
+        for grants in gangs.values():
+            self._manager.grant(grants, now)
+        gangs.clear()
+
+    def _refuse(self, message: Message, errnum: int, text: str = "") -> None:
+        if message.type == REQUEST and not message.flags & NO_RESPONSE:
+            self._outbox.append(message.refuse(errnum, text))
+
+    def _accept(self, message: Message) -> None:
+        if not message.flags & NO_RESPONSE:
+            self._outbox.append(message.reply())
+
+    def _on_unknown(self, message: Message, now: float) -> None:
+        self._refuse(message, errno.ENOSYS)
+
+    def _on_response(
+        self, message: Message, gangs: dict[GangKey, list[tuple[StoredJob, R]]], now: float
+    ) -> None:
+        if answer := self._checks.pop(message.tag, None):
+            unknown = message.aux in (errno.ENOSYS, errno.EAGAIN)
+            answer(None if unknown else message.error_text if message.aux else "")
+        elif message.aux:
+            self.faults.append(f"the scheduler refused {quoted(message.topic)}: {message.error_text}")
+        elif message.topic == "sched.alloc":
+            self._on_verdict(_decode_verdict(message.payload or b""), gangs, now)
+
+    def _on_verdict(
+        self, verdict: payloads.AllocResponse, gangs: dict[GangKey, list[tuple[StoredJob, R]]], now: float
+    ) -> None:
+        manager = self._manager
+        if (asked := self._asked.get(verdict.id)) is None:
+            raise FormatError(f"job {verdict.id} was not asked for")
+        job = manager.books.jobs.get(verdict.id)
+        wanted = job if job and manager.wants_resources(job) and asked.jobspec is job.jobspec else None
+        if verdict.type == payloads.ANNOTATE:
+            if wanted and verdict.annotations:
+                notes, record = verdict.annotations.sched, wanted.record
+                reason = record.reason_pending if notes.reason_pending is UNSET else notes.reason_pending
+                estimate = record.t_estimate if notes.t_estimate is UNSET else notes.t_estimate
+                manager.annotate(wanted, reason or "", estimate)
+            return
+        granted = _decode_r(verdict.R) if verdict.type == payloads.SUCCESS else None
+        del self._asked[verdict.id]
+        if job:
+            manager.books.touched[verdict.id] = job
+        if granted and wanted:
+            self._holding[verdict.id] = _Holding(
+                granted, asked.priority, granted.execution.expiration or None
+            )
+            if wanted.record.gang:
+                gangs.setdefault(wanted.gang, []).append((wanted, granted))
+            else:
+                manager.grant([(wanted, granted)], now)
+        elif granted:
+            self._free(verdict.id, granted)
+        elif verdict.type == payloads.DENY and wanted:
+            manager.finish(wanted, "denied", now, note=verdict.note or "the scheduler denied it")
+
+    def _on_acquire(self, message: Message, now: float) -> None:
+        targets = self._manager.targets
+        self._acquire, self._up, self._shrunk = message, targets.up, BitMap()
+        self._outbox.append(
+            message.reply({"resources": targets.resources.to_r(), "up": format_idset(self._up)})
+        )
+        self._settle_targets()
+
+    def _on_hello(self, message: Message, now: float) -> None:
+        self.ready = False
+        self._asked.clear()
+        self._holding.clear()
+        for job_id, job in self._manager.books.jobs.items():
+            if (record := job.record).R:
+                priority = self._manager.shares.priority(record)
+                self._holding[job_id] = _Holding(record.R, priority, record.expiration)
+                hello = payloads.HelloResponse(
+                    job_id, priority, record.user, record.t_submit, "", Raw(encode(record.R)), job.jobspec
+                )
+                self._outbox.append(message.reply(hello))
+        self._refuse(message, errno.ENODATA)
+
+    def _on_ready(self, message: Message, now: float) -> None:
+        msgspec.json.decode(message.payload or b"", type=payloads.ReadyRequest)
+        manager = self._manager
+        for user in manager.books.by_user:
+            manager.apply_caps(user)
+        waiting = sum(map(manager.wants_resources, manager.books.jobs.values()))
+        self._outbox.append(message.reply({"count": waiting}))
+        manager.books.touched = manager.books.jobs | manager.books.touched
+        self.ready = True
+
+    def _holder(self, message: Message, job_id: int) -> StoredJob | None:
+        job = self._manager.books.jobs.get(job_id)
+        if job and (holding := self._holding.get(job_id)) and holding.granted is job.record.R:
+            return job
+        self._refuse(message, errno.ENOENT, f"job {job_id} holds no resources")
+        return None
+
+    def _on_raise(self, message: Message, now: float) -> None:
+        order = msgspec.json.decode(message.payload or b"", type=payloads.RaiseRequest)
+        if job := self._holder(message, order.id):
+            if order.severity == 0:
+                self._manager.end(job, order.type, order.note, now)
+            self._accept(message)
+
+    def _on_hibernate(self, message: Message, now: float) -> None:
+        order = msgspec.json.decode(message.payload or b"", type=payloads.HibernateRequest)
+        if job := self._holder(message, order.id):
+            self._manager.hibernate(job, order.signum, order.grace, order.note, now)
+            self._accept(message)
+
+    def _on_kill(self, message: Message, now: float) -> None:
+        order = msgspec.json.decode(message.payload or b"", type=payloads.KillRequest)
+        if order.signum not in (signal.SIGSTOP, signal.SIGCONT):
+            self._refuse(message, errno.EINVAL, "this job manager passes on only SIGSTOP and SIGCONT")
+        elif job := self._holder(message, order.id):
+            if order.signum == signal.SIGSTOP:
+                self._manager.pause(job)
+            else:
+                self._manager.resume(job, now)
+            if earlier := self._signals.get(order.id):
+                self._refuse(earlier[0], errno.ECANCELED, "a later signal took its place")
+            self._signals[order.id] = message, "paused" if order.signum == signal.SIGSTOP else "running"
+            self._manager.books.touched[order.id] = job
+
+    # To the scheduler
+
+    def settle(self, now: float) -> list[Message]:
+        """Everything that the scheduler has yet to hear."""
+        manager, books = self._manager, self._manager.books
+        self._settle_targets()
+        if manager.settings.fair_share and manager.shares.refresh_at <= now:
+            for user in manager.shares.refresh(now):
+                books.touched.update(books.by_user.get(user, {}))
+        if self.ready:
+            for user in dict.fromkeys(job.record.user for job in books.touched.values()):
+                manager.apply_caps(user)
+            touched, books.touched = books.touched, {}
+            priorities: list[tuple[int, int]] = []
+            allocs: list[Message] = []
+            first = len(self._outbox)
+            for job in touched.values():
+                self._settle_job(job, priorities, allocs)
+            if priorities:  # ahead of the frees, whose room they share out
+                reorder = request(
+                    "sched.prioritize", payloads.PrioritizeRequest(priorities), flags=NO_RESPONSE
+                )
+                self._outbox.insert(first, reorder)
+            self._outbox += allocs + self._questions
+            self._questions = []
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def _settle_targets(self) -> None:
+        targets = self._manager.targets
+        if self._acquire is None or not (
+            targets.drained or targets.shrunk or self._up != targets.resources.ranks
+        ):
+            return
+        up, shrunk = targets.up, targets.shrunk
+        change = {"up": up - self._up, "down": self._up - up - shrunk, "shrink": shrunk - self._shrunk}
+        self._up, self._shrunk = up, shrunk
+        if update := {name: format_idset(ranks) for name, ranks in change.items() if ranks}:
+            self._outbox.append(self._acquire.reply(update))
+
+    def _settle_job(self, job: StoredJob, priorities: list[tuple[int, int]], allocs: list[Message]) -> None:
+        record = job.record
+        job_id, priority = record.id, self._manager.shares.priority(record)
+        if holding := self._holding.get(job_id):
+            if holding.granted is not record.R:
+                self._free(job_id, self._holding.pop(job_id).granted)
+            else:
+                if record.expiration and record.expiration != holding.expiration:
+                    self._tell("sched.expiration", payloads.ExpirationRequest(job_id, record.expiration), 0)
+                holding.expiration = record.expiration
+                if job.preemptible and holding.priority != priority:
+                    holding.priority = priority
+                    priorities.append((job_id, priority))
+        if self._signals:
+            self._settle_signal(job)
+        wanted = self._manager.wants_resources(job)
+        if (asked := self._asked.get(job_id)) is None:
+            if wanted:
+                self._asked[job_id] = _Asked(job.jobspec, priority)
+                alloc = payloads.AllocRequest(job_id, priority, record.user, job.jobspec, record.t_submit)
+                allocs.append(request("sched.alloc", alloc))
+        elif not asked.withdrawn:
+            if not wanted or asked.jobspec is not job.jobspec:
+                asked.withdrawn = True
+                self._tell("sched.cancel", payloads.CancelRequest(job_id), NO_RESPONSE)
+            elif asked.priority != priority:
+                asked.priority = priority
+                priorities.append((job_id, priority))
+
+    def _settle_signal(self, job: StoredJob) -> None:
+        record = job.record
+        if not (waiting := self._signals.get(record.id)):
+            return
+        message, confirming = waiting
+        if record.state == confirming:
+            self._accept(message)
+        elif record.state == ("pausing" if confirming == "paused" else "resuming"):
+            return
+        else:
+            self._refuse(message, errno.ESRCH, f"job {record.id} is {record.state}")
+        del self._signals[record.id]
+
+    def _free(self, job_id: int, granted: R) -> None:
+        self._tell("sched.free", {"id": job_id, "R": R(1, granted.execution), "final": True}, 0)
+
+    def _tell(self, topic: str, payload: Any, flags: int) -> None:
+        self._outbox.append(request(topic, payload, flags=flags))

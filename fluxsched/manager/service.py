@@ -1,0 +1,197 @@
+"""Runs the manager on an asyncio loop: its clock, its commits and its session with a scheduler.
+
+The scheduler hears of a change before it is stored, and clients only after. When a commit fails, the
+manager does what a restart would: it reads the store again and drops the scheduler's session.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+from msgspec import Raw
+
+from fluxsched.api.server import Server
+from fluxsched.formats.errors import FluxschedError
+from fluxsched.formats.resource_set import ResourceSet
+from fluxsched.manager.audience import Audience
+from fluxsched.manager.manager import Manager
+from fluxsched.manager.peer import Peer
+from fluxsched.manager.scaling import replace_lost
+from fluxsched.manager.settings import ManagerSettings
+from fluxsched.manager.store import Store
+from fluxsched.protocol.message import Message
+
+_LONGEST_SLEEP = 5.0  # so that a jump of the wall clock is noticed
+_CHECK_PATIENCE = 5.0
+_RETRY_DISK = 1.0
+_PRUNE_EVERY = 60.0
+_PRUNE_AFTER_ROWS = 10_000
+
+log = structlog.get_logger()
+
+
+class Session:
+    """One scheduler's time with the manager, over any transport."""
+
+    def __init__(
+        self, service: "ManagerService", send: Callable[[list[Message]], None], drop: Callable[[], None]
+    ):
+        self.peer = Peer(service.manager)
+        self.send, self.drop = send, drop
+        self.feasible: set[object] = set()  # what this scheduler has said could run
+        self._service = service
+
+    def receive(self, messages: list[Message]) -> None:
+        if self._service.session is self:
+            self.peer.receive(messages, time.time())
+            self._service.settle()
+
+    def close(self) -> None:
+        if self._service.session is self:
+            self._service.session = None
+            self._service.scheduling.clear()
+            self.peer.close()
+
+
+class ManagerService:
+    def __init__(
+        self,
+        server: Server,
+        store: Store,
+        resources: ResourceSet,
+        settings: ManagerSettings,
+        reset: bool = False,
+    ) -> None:
+        self.store = store
+        self.manager = Manager(resources, settings, store.load(), time.time(), reset)
+        if self.manager.books.changes:
+            store.save(self.manager.books.take_changes())
+        self.audience = Audience()
+        self.session: Session | None = None
+        self.scheduling = asyncio.Event()  # set while a scheduler has finished its handshake
+        self.writable = asyncio.Event()  # clear for a while after a commit has failed
+        self.writable.set()
+        self._server, self._loop = server, server.loop
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._settle_due = self._closed = False
+        self._prune_at, self._rows_since_prune = 0.0, 0
+        self._reattach_by = math.inf
+        server.commit = self._commit
+        self._adopt()
+
+    def _adopt(self) -> None:
+        """Take over a manager that has just been read from the store."""
+        self.manager.books.observer = self.audience.job_changed
+        self.audience.forget_all_but(self.manager.books.jobs)
+        self._reattach_by = time.time() + self.manager.settings.reattach
+        self.settle_soon()
+
+    def configure(self, settings: ManagerSettings) -> None:
+        self.manager.configure(settings)
+        self._prune_at = 0.0
+        self.settle_soon()
+
+    def open_session(self, send: Callable[[list[Message]], None], drop: Callable[[], None]) -> Session:
+        """A scheduler has connected. `drop` must make it see a lost link."""
+        self._drop_session()
+        self.session = Session(self, send, drop)
+        return self.session
+
+    def _drop_session(self) -> None:
+        if session := self.session:
+            session.close()
+            session.drop()
+
+    async def why_infeasible(self, jobspec: Raw) -> str | None:
+        """Why the scheduler could never run it, "" if it could, or None if no scheduler says."""
+        if not (self.session and self.session.peer.ready):
+            return None
+        answer: asyncio.Future[str | None] = self._loop.create_future()
+        self.session.peer.check(jobspec, lambda why: None if answer.done() else answer.set_result(why))
+        self.settle_soon()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CHECK_PATIENCE):
+                return await answer
+        return None
+
+    def settle_soon(self) -> None:
+        """Every change to the books is followed by this."""
+        if not self._settle_due:
+            self._settle_due = True
+            self._loop.call_soon(self.settle)
+            self._server.flush_soon(linger=True)
+
+    def settle(self) -> None:
+        self._settle_due = False
+        if self._closed:
+            return
+        manager, now = self.manager, time.time()
+        if manager.lost:
+            replace_lost(manager, now)
+        if session := self.session:
+            if messages := session.peer.settle(now):
+                session.send(messages)
+            while session.peer.faults:
+                log.warning("bad message from the scheduler", why=session.peer.faults.pop(0))
+            if session.peer.ready:
+                self.scheduling.set()
+        else:
+            manager.books.touched.clear()  # the next handshake starts from all of the jobs
+            manager.shares.refresh_at = now + _LONGEST_SLEEP
+        if manager.books.changes:
+            self._server.flush_soon(linger=True)
+        wake_at = min(manager.wake_at, self._reattach_by, self._prune_at, now + _LONGEST_SLEEP)
+        if wake_at < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = wake_at
+            self._timer = self._loop.call_later(max(0.0, wake_at - now), self._tick)
+
+    def _tick(self) -> None:
+        manager, now = self.manager, time.time()
+        if not self.writable.is_set():
+            self._timer = self._loop.call_later(_RETRY_DISK, self._tick)
+            return
+        self._timer_at = math.inf
+        manager.tick(now)
+        if self._reattach_by <= now:
+            self._reattach_by = math.inf
+            for job in list(manager.books.jobs.values()):
+                if job.record.tied and not self.audience.is_held(job.record.id):
+                    manager.finish(job, "cancelled", now, "disconnect", "its holder did not come back")
+        if self._prune_at <= now:
+            more = self.store.prune(now - manager.settings.keep_finished, manager.settings.keep_finished_jobs)
+            self._prune_at, self._rows_since_prune = now + (0.05 if more else _PRUNE_EVERY), 0
+        self.settle()
+
+    def _commit(self) -> None:
+        if self._closed:
+            return
+        if self.manager.lost:
+            replace_lost(self.manager, time.time())
+        if not (changes := self.manager.books.take_changes()):
+            return
+        try:
+            self.store.save(changes)
+        except FluxschedError as fault:
+            if self.writable.is_set():
+                log.error("a commit failed", why=str(fault))
+                self.writable.clear()
+                self._loop.call_later(_RETRY_DISK, self.writable.set)
+            self._drop_session()
+            old = self.manager
+            self.manager = Manager(old.targets.resources, old.settings, self.store.load(), time.time())
+            self._adopt()
+            raise
+        self._rows_since_prune += len(changes.jobs)
+        if self._rows_since_prune > _PRUNE_AFTER_ROWS:
+            self._prune_at = 0.0
+
+    def close(self) -> None:
+        self._closed = True
+        if self._timer:
+            self._timer.cancel()

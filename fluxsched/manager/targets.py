@@ -1,0 +1,103 @@
+"""The inventory, and which of its execution targets are drained or shrunk."""
+
+from msgspec import Struct, field
+from pyroaring import BitMap
+
+from fluxsched.api.rpc import ApiError, Code
+from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.formats.hostlist import expand_hostlist
+from fluxsched.formats.idset import format_idset, parse_idset
+from fluxsched.formats.resource_set import R, ResourceSet, read_entries
+from fluxsched.manager.job import Totals
+
+
+class Marked(Struct):
+    """Targets by rank and by host, so that a mark follows its host when the inventory is renumbered."""
+
+    ranks: str = ""
+    hosts: str = ""
+
+
+class SavedTargets(Struct):
+    drained: dict[str, Marked] = field(default_factory=dict)
+    shrunk: Marked = field(default_factory=Marked)
+
+
+class Targets:
+    def __init__(self, resources: ResourceSet, saved: SavedTargets) -> None:
+        self.resources = resources
+        self.shrunk = self._find(saved.shrunk)
+        self.drained = {reason: self._find(marked) for reason, marked in saved.drained.items()}
+        self.smallest_node = Totals(
+            1,
+            min((entry.cores.bit_count() for entry in resources.entries), default=0),
+            min((entry.gpus.bit_count() for entry in resources.entries), default=0),
+        )
+
+    def _same_hosts(self, ranks: BitMap, hosts: str) -> bool:
+        if not ranks <= self.resources.ranks:
+            return False
+        current = self.resources.hosts.hostlist(ranks)
+        return current == hosts or expand_hostlist(current) == expand_hostlist(hosts)
+
+    def _find(self, marked: Marked) -> BitMap:
+        ranks = parse_idset(marked.ranks)
+        return ranks if self._same_hosts(ranks, marked.hosts) else self.resources.hosts.ranks(marked.hosts)
+
+    def saved(self) -> SavedTargets:
+        def mark(ranks: BitMap) -> Marked:
+            return Marked(format_idset(ranks), self.resources.hosts.hostlist(ranks))
+
+        return SavedTargets(
+            {why: mark(ranks) for why, ranks in self.drained.items() if ranks}, mark(self.shrunk)
+        )
+
+    @property
+    def down(self) -> BitMap:
+        return BitMap.union(BitMap(), BitMap(), *self.drained.values())
+
+    @property
+    def up(self) -> BitMap:
+        return self.resources.ranks - self.shrunk - self.down
+
+    def contains(self, granted: R) -> bool:
+        """Whether the inventory still has these very cores and GPUs, on the same hosts."""
+        entries = read_entries(granted.execution.R_lite)
+        ranks = BitMap.union(BitMap(), BitMap(), *(entry.ranks for entry in entries))
+        return self._same_hosts(ranks, ",".join(granted.execution.nodelist)) and not any(
+            (entry.cores & ~have.cores or entry.gpus & ~have.gpus) and entry.ranks.intersect(have.ranks)
+            for entry in entries
+            for have in self.resources.entries
+        )
+
+    def select(self, text: str) -> BitMap:
+        """The targets of an idset or a hostlist, every one of which must exist."""
+        known = self.resources.ranks
+        if not text.strip("[]"):
+            raise FormatError("no targets are named: give an idset such as 0-3, or host names")
+        if text.lstrip("[")[0] in "0123456789-," and not any(map(str.isalpha, text)):
+            ranks = parse_idset(text)
+            unknown = format_idset(ranks - known)
+        else:
+            ranks = self.resources.hosts.ranks(text)
+            found = set(expand_hostlist(self.resources.hosts.hostlist(ranks)))
+            unknown = next((name for name in expand_hostlist(text) if name not in found), "")
+        if unknown:
+            have = f"{quoted(format_idset(known))} on {quoted(self.resources.hosts.hostlist(known))}"
+            raise ApiError(Code.NOT_FOUND, f"there is no target {quoted(unknown)}; there are {have}")
+        return ranks
+
+    def drain(self, ranks: BitMap, reason: str) -> None:
+        self._unmark(ranks)
+        self.drained[reason] = self.drained.get(reason, BitMap()) | (ranks - self.shrunk)
+
+    def undrain(self, ranks: BitMap) -> None:
+        """Shrink wins: a shrunk target stays out."""
+        self._unmark(ranks)
+
+    def shrink(self, ranks: BitMap) -> None:
+        self._unmark(ranks)
+        self.shrunk = self.shrunk | ranks
+
+    def _unmark(self, ranks: BitMap) -> None:
+        self.drained = {why: rest for why, marked in self.drained.items() if (rest := marked - ranks)}
