@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -48,6 +49,12 @@ def _run(work: Awaitable[T]) -> T:
         future.cancel()  # after Ctrl-C
 
 
+def _close_later(client: AsyncClient, pid: int) -> None:
+    """Like a file, a client is closed when nothing refers to it."""
+    if pid == os.getpid():
+        asyncio.run_coroutine_threadsafe(client.close(), _background_loop(pid))
+
+
 def _blocking(
     method: Callable[Concatenate[Any, A], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, A], T]:
@@ -61,8 +68,8 @@ def _blocking(
 class Lease(LeaseView):
     """Stays attached to its job through restarts of the daemon. Leaving `with` releases it."""
 
-    def __init__(self, inner: AsyncLease) -> None:
-        self._inner = inner
+    def __init__(self, client: "Client", inner: AsyncLease) -> None:
+        self._client, self._inner = client, inner
 
     @property
     def job(self) -> Job:  # type: ignore[override]
@@ -96,6 +103,7 @@ class Client:
         self._inner = AsyncClient(
             address, key=key, server_key=server_key, insecure=insecure, patience=patience
         )
+        weakref.finalize(self, _close_later, self._inner, os.getpid()).atexit = False
 
     def __enter__(self) -> Self:
         _run(self._inner.__aenter__())
@@ -117,26 +125,26 @@ class Client:
         **wanted: Any,
     ) -> Lease:
         """Wait for a lease on a jobspec, or on what `make_jobspec` makes of the other keywords."""
-        return Lease(_run(self._inner.allocate(jobspec, priority=priority, timeout=timeout, **wanted)))
+        return Lease(self, _run(self._inner.allocate(jobspec, priority=priority, timeout=timeout, **wanted)))
 
     def lease(self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY, tie: bool = True) -> Lease:
         """Submit a job and become its holder, without waiting for it to start."""
-        return Lease(_run(self._inner.lease(jobspec, priority=priority, tie=tie)))
+        return Lease(self, _run(self._inner.lease(jobspec, priority=priority, tie=tie)))
 
     def attach(self, job_id: int) -> Lease:
         """Become the holder of a job that exists."""
-        return Lease(_run(self._inner.attach(job_id)))
+        return Lease(self, _run(self._inner.attach(job_id)))
 
     def watch(self, ids: Iterable[int] | None = None) -> Iterator[Event]:
         """Subscribe, and return the events from now on. They end in Unreachable if the daemon goes away."""
         events = _run(self._inner.watch(ids))
 
-        def each() -> Iterator[Event]:
+        def each(client: Client) -> Iterator[Event]:
             with suppress(StopAsyncIteration):
                 while True:
                     yield _run(anext(events))
 
-        return each()
+        return each(self)  # which keeps the client open
 
     close = _blocking(AsyncClient.close)
     submit = _blocking(AsyncClient.submit)

@@ -215,6 +215,8 @@ class AsyncLease(LeaseView):
     async def release(self, failed: bool = False) -> Job:
         """End the job, whatever its state. In a scaled gang a member that has `failed` is replaced."""
         if not (self._known and self._known.state in FINISHED):
+            if self._fault:  # its id may be another job's by now
+                raise self._fault
             try:
                 self._update(await self._client._insist(api.RELEASE, api.Release(self._id, True, failed)))
             finally:

@@ -130,6 +130,8 @@ def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:
         return {name: _prepare(item, fields[name], prefix + name) for name, item in value.items()}
     if isinstance(wanted, inspect.DictType) and isinstance(value, dict):
         return {name: _prepare(item, wanted.value_type, prefix + name) for name, item in value.items()}
+    if isinstance(wanted, inspect.CollectionType) and isinstance(value, list):
+        return [_prepare(item, wanted.item_type, f"{key}[{at}]") for at, item in enumerate(value)]
     if isinstance(wanted, inspect.LiteralType) and value not in wanted.values:
         words = [str(word) for word in wanted.values]
         close = difflib.get_close_matches(str(value).lower(), words, 1)

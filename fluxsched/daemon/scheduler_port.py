@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 
 import structlog
 
@@ -39,8 +40,11 @@ class SchedulerPort:
 
     def _received(self, batch: list[tuple[bytes, int, list[bytes]]]) -> None:
         by_peer: dict[bytes, list[list[bytes]]] = {}
-        for peer, _, parts in batch:
-            by_peer.setdefault(peer, []).append(parts)
+        for peer, user, parts in batch:
+            if user in (0, os.getuid()):
+                by_peer.setdefault(peer, []).append(parts)
+            else:
+                self._refuse(peer, decode_all([parts]), errno.EPERM, "only the owner's keys may schedule")
         for peer, encoded in by_peer.items():
             self._receive(peer, decode_all(encoded))
 
@@ -53,8 +57,11 @@ class SchedulerPort:
             self._current[1].receive(messages)
         else:
             text = "another scheduler is connected" if self._current else "begin with resource.acquire"
-            asking = (each for each in messages if each.type == REQUEST and not each.flags & NO_RESPONSE)
-            self._send(peer, [message.refuse(errno.EBUSY, text) for message in asking])
+            self._refuse(peer, messages, errno.EBUSY, text)
+
+    def _refuse(self, peer: bytes, messages: list[Message], errnum: int, text: str) -> None:
+        asking = (each for each in messages if each.type == REQUEST and not each.flags & NO_RESPONSE)
+        self._send(peer, [message.refuse(errnum, text) for message in asking])
 
     def _gone(self, peer: bytes) -> None:
         if self._current and self._current[0] == peer:

@@ -1,6 +1,7 @@
 """A job as the manager keeps it, and what the manager reads from its jobspec and its R."""
 
 import posixpath
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ class StoredJob(Struct, omit_defaults=True, gc=False):
         return self.record.user, self.record.gang
 
     @property
+    def size(self) -> tuple[int, int, int]:
+        return self.record.nodes, self.record.cores, self.record.gpus
+
+    @property
     def ending(self) -> bool:
         return self.record.notice is not None and self.record.notice.action == "end"
 
@@ -41,12 +46,8 @@ class Totals(NamedTuple):
     gpus: int = 0
 
 
-def total(records: list[Job]) -> Totals:
-    return Totals(
-        sum(each.nodes for each in records),
-        sum(each.cores for each in records),
-        sum(each.gpus for each in records),
-    )
+def total(jobs: Iterable[StoredJob]) -> Totals:
+    return Totals(*map(sum, zip(*(job.size for job in jobs), strict=True)))
 
 
 @lru_cache(maxsize=4096)

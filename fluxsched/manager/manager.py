@@ -8,6 +8,7 @@ that comes back after a crash misses nothing. The store and the scheduler follow
 """
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 
 from msgspec import Raw, Struct
@@ -20,7 +21,7 @@ from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
 from fluxsched.formats.request import Ask, Request
 from fluxsched.formats.resource_set import R, ResourceSet
 from fluxsched.manager.books import Books, Saved
-from fluxsched.manager.caps import UserCaps, excess, hold_back
+from fluxsched.manager.caps import UserCaps, excess
 from fluxsched.manager.job import (
     StoredJob,
     Totals,
@@ -138,13 +139,13 @@ class Manager:
         """Refuse a job, or a gang's minimum, that could never run under its user's cap."""
         if (cap := self.caps.of(user)) is None:
             return
-        gangs: dict[str, list[Totals]] = {}
+        gangs: dict[str, list[tuple[int, int, int]]] = {}
         for draft in drafts:
             needed = draft.least
             if terms := draft.ask.gang:
                 if terms.name not in gangs:
                     present = self.books.by_gang.get((user, terms.name), {}).values()
-                    gangs[terms.name] = [total([job.record]) for job in present]
+                    gangs[terms.name] = [job.size for job in present]
                 (members := gangs[terms.name]).append(needed)
                 if len(members) == terms.min:
                     needed = Totals(*map(sum, zip(*members, strict=True)))
@@ -199,13 +200,21 @@ class Manager:
         account = self.shares.accounts.get(user)
         return Totals(account.nodes, account.cores, account.gpus) if account else Totals()
 
-    def apply_caps(self, user: int) -> None:
-        if cap := self.caps.of(user):
-            jobs = self.books.by_user.get(user, {})
-            waiting = hold_back(jobs.values(), self.held_by(user), cap)
-            for job_id, job in jobs.items():
-                if waiting.get(job_id) != self.capped.get(job_id):
-                    self._set_capped(job, waiting.get(job_id, ""))
+    def apply_caps(self, changed: Iterable[StoredJob]) -> None:
+        """Decide again which jobs wait for their user's cap."""
+        by_user: dict[int, list[StoredJob]] = {}
+        for job in changed:
+            if self.caps.of(job.record.user):
+                by_user.setdefault(job.record.user, []).append(job)
+        for user, jobs in by_user.items():
+            admission = self.caps.admissions.get(user)
+            if not (admission and admission.can_go_on_with(jobs)):
+                admission = self.caps.begin(user, self.held_by(user))
+                jobs = list(self.books.by_user.get(user, {}).values())
+            reasons = admission.hold_back(jobs)
+            for job in jobs:
+                if (reason := reasons.get(job.record.id, "")) != self.capped.get(job.record.id, ""):
+                    self._set_capped(job, reason)
 
     def _set_capped(self, job: StoredJob, reason: str) -> None:
         if reason:
@@ -226,13 +235,13 @@ class Manager:
             job.record.nodes, job.record.cores, job.record.gpus = granted_totals(granted)
         user = grants[0][0].record.user
         if cap := self.caps.of(user):
-            needed = total([job.record for job, _ in grants])
+            needed = total(job for job, _ in grants)
             if any(
                 more and has + more > most
                 for has, more, most in zip(self.held_by(user), needed, cap, strict=True)
             ):
                 for job, _ in grants:  # its true size is known now, and `apply_caps` goes by that
-                    if why := excess(total([job.record]), cap):
+                    if why := excess(job.size, cap):
                         self.finish(job, "denied", now, note=f"as it would be placed {why}")
                     else:
                         self.books.changed(job)

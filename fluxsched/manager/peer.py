@@ -174,8 +174,8 @@ class Peer:
     def _on_ready(self, message: Message, now: float) -> None:
         msgspec.json.decode(message.payload or b"", type=payloads.ReadyRequest)
         manager = self._manager
-        for user in manager.books.by_user:
-            manager.apply_caps(user)
+        manager.caps.admissions.clear()
+        manager.apply_caps(manager.books.jobs.values())
         waiting = sum(map(manager.wants_resources, manager.books.jobs.values()))
         self._outbox.append(message.reply({"count": waiting}))
         manager.books.touched = manager.books.jobs | manager.books.touched
@@ -225,8 +225,7 @@ class Peer:
             for user in manager.shares.refresh(now):
                 books.touched.update(books.by_user.get(user, {}))
         if self.ready:
-            for user in dict.fromkeys(job.record.user for job in books.touched.values()):
-                manager.apply_caps(user)
+            manager.apply_caps(books.touched.values())
             touched, books.touched = books.touched, {}
             priorities: list[tuple[int, int]] = []
             allocs: list[Message] = []

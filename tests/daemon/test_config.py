@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+from msgspec.structs import fields
+
+from fluxsched.daemon.config import Config, changes_needing_restart, load_config
+from fluxsched.formats.errors import FormatError
+
+
+def load(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "c.toml").write_bytes(text.encode(encoding))
+    return load_config(tmp_path / "c.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_times_have_units_and_key_files_are_beside_the_configuration(tmp_path, encoding):
+    text = 'version = 1\r\n[manager]\r\ngrace = "2m"\r\ncaps.gpus = 4\r\n[api]\r\nkey = "a.key_secret"\r\n'
+    config = load(tmp_path, text, encoding)
+    assert (config.manager.grace, config.manager.caps.gpus) == (120, 4)
+    assert config.api.key == str(tmp_path / "a.key_secret")
+    assert changes_needing_restart(Config(), config) == ["api.key"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("[scheduler]\npolcy = 'easy'", r"'scheduler\.polcy': did you mean scheduler\.policy\?"),
+        ("policy = 'easy'", r"did you mean scheduler\.policy\?"),
+        ("[manger]", r"did you mean manager\?"),
+        ("[manager.user_caps.0]\ngpu = 1", r"did you mean manager\.user_caps\.0\.gpus\?"),
+        ("[[topology.nodes]]\nsorce = 'x'", r"did you mean topology\.nodes\[0\]\.source\?"),
+        ("[log]\nzzz = 1", "the keys here are level, format"),
+        ("[scheduler]\npolicy = 'eazy'", r"scheduler\.policy cannot be 'eazy': did you mean easy\?"),
+        ("[scheduler]\nplan_depth = 0", r"scheduler\.plan_depth: Expected int >= 1"),
+        ("[manager]\ngrace = 'soon'", r"manager\.grace: bad duration"),
+        ("[manager]\ngrace = nan", r"manager\.grace"),
+        ("[manager]\ndefault_time_limit = 9\nmax_time_limit = 8", "longer than"),
+        ("[manager.user_caps.no-such-user]", "no user 'no-such-user'"),
+        ("version = 2\n[future]", "version is 2.*upgrade"),
+        ("[log", r"c\.toml: "),
+    ],
+)
+def test_an_error_names_the_key(tmp_path, text, complaint):
+    with pytest.raises(FormatError, match=complaint):
+        load(tmp_path, text)
+
+
+def test_the_manual_has_every_key_and_its_example_is_valid(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert load(tmp_path, manual.split("```")[1].removeprefix("toml")).manager.fair_share
+    keys = [f"{table.name}.{key.name}" for table in fields(Config)[1:] for key in fields(table.type)]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
