@@ -2,12 +2,14 @@
 
 import structlog
 
-from fluxsched.api.rpc import MAX_LINE
+from fluxsched.api.rpc import MAX_LINE, Code
 from fluxsched.api.security import Security
-from fluxsched.api.server import Connection, Server
+from fluxsched.api.server import MAX_OPEN_REQUESTS, Connection, Server
 from fluxsched.api.zmq_sockets import Router
 
-MAX_BACKLOG = 20_000  # messages that a client has not read, or that the server has not yet handled
+MAX_BACKLOG = MAX_OPEN_REQUESTS  # messages that a client has not read
+
+_MAX_WAITING = 16 * MAX_LINE
 
 log = structlog.get_logger()
 
@@ -22,11 +24,7 @@ class ZmqListener:
         for identity, user, parts in messages:
             if (peer := self._peers.get(identity)) is None:
                 peer = self._peers[identity] = _Peer(self._server, user, self.router, identity)
-            if len(peer.inbox) > MAX_BACKLOG:
-                peer.drop()
-            if not peer.closed:  # ZeroMQ cannot hang up on one peer, so a dropped one is ignored
-                peer.envelope = parts[:-1]  # the empty frame of a REQ socket
-                peer.feed(parts[-1:])
+            peer.take(parts)
 
     def _gone(self, identity: bytes) -> None:
         if peer := self._peers.pop(identity, None):
@@ -40,10 +38,28 @@ class _Peer(Connection):
     def __init__(self, server: Server, user: int, router: Router, identity: bytes) -> None:
         super().__init__(server, user)
         self._router, self._identity = router, identity
-        self.envelope: list[bytes] = []
+        self._envelope: list[bytes] = []
+        self._bytes_waiting = 0
+
+    def take(self, parts: list[bytes]) -> None:
+        if self.closed:  # ZeroMQ cannot hang up on one peer, so a dropped one is ignored
+            return
+        self._envelope = parts[:-1]  # the empty frame of a REQ socket
+        self._bytes_waiting += len(parts[-1])
+        if self._bytes_waiting > _MAX_WAITING:  # the running sum also counts what has been handled since
+            self._bytes_waiting = sum(len(text) for text, _ in self.inbox)
+            flooding = self._bytes_waiting > _MAX_WAITING // 2
+        else:
+            flooding = len(self.inbox) >= MAX_OPEN_REQUESTS
+        if flooding:
+            self.refuse(Code.REFUSED, "too many requests at once: connect again, and send fewer")
+            self.server.flush()
+            self.drop()
+        else:
+            self.feed(parts[-1:])
 
     def write(self, messages: list[bytes]) -> None:
-        if not self._router.send(self._identity, [[*self.envelope, message] for message in messages]):
+        if not self._router.send(self._identity, [[*self._envelope, message] for message in messages]):
             self.drop()
 
     def drop(self) -> None:

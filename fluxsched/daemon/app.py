@@ -99,6 +99,7 @@ class Daemon:
         for signum in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(signum, stop.set)
         loop.add_signal_handler(signal.SIGHUP, self.reload)
+        loop.set_exception_handler(lambda _, what: log.error(what["message"], exc_info=what.get("exception")))
         options = self.options
         for endpoint in (options.connect, options.bind, self.config.api.listen):
             if endpoint:
@@ -169,6 +170,7 @@ class Daemon:
         store = parts.enter_context(closing(Store(options.state_dir / FILE_NAME)))
         self.manager = ManagerService(server, store, resources, self.config.manager, options.reset_resources)
         parts.callback(self.manager.close)
+        self._spawn(self.manager.run())
         server.add(ManagerMethods(self.manager).handlers())
 
     def _connector(self) -> Callable[[], Awaitable[Link]]:

@@ -9,25 +9,22 @@ that comes back after a crash misses nothing. The store and the scheduler follow
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from fluxsched.api.messages import Job, Notice, State
 from fluxsched.api.rpc import ApiError, Code
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import FluxschedError, counted
-from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
-from fluxsched.formats.request import Ask, Request
+from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.resource_set import R, ResourceSet
 from fluxsched.manager.books import Books, Saved
 from fluxsched.manager.caps import UserCaps, excess
+from fluxsched.manager.draft import Draft, check_time_limit, read_draft
 from fluxsched.manager.job import (
     StoredJob,
     Totals,
     granted_totals,
-    job_name,
-    least_totals,
     total,
     with_duration,
 )
@@ -35,26 +32,9 @@ from fluxsched.manager.settings import ManagerSettings
 from fluxsched.manager.shares import Shares
 from fluxsched.manager.targets import Marked, Targets
 
-MAX_JOBSPEC = 2**20
 LOST = frozenset(("preempt", "disconnect", "failed", "inventory"))
 
 _HELD = "it is held"
-
-
-class Draft(Struct, gc=False):
-    """A jobspec that has been read, with the time limit that it gets."""
-
-    jobspec: Raw
-    ask: Ask
-    duration: float
-    name: str
-    least: Totals
-
-
-@lru_cache(maxsize=4096)
-def _least(request: Request, smallest_node: Totals) -> Totals:
-    least = least_totals(request.resources, smallest_node)
-    return least._replace(nodes=least.nodes or 1)
 
 
 def wrong_state(record: Job, remedy: str) -> ApiError:
@@ -117,23 +97,7 @@ class Manager:
     # Submission
 
     def draft(self, jobspec: Raw) -> Draft:
-        if len(jobspec) > MAX_JOBSPEC:
-            raise ApiError(Code.INVALID_PARAMS, f"a jobspec is over the limit of {MAX_JOBSPEC // 2**20} MiB")
-        ask = parse_jobspec(jobspec)
-        duration = ask.duration or self.settings.default_time_limit or self.settings.max_time_limit
-        self._check_limit(duration)
-        jobspec = jobspec.copy() if duration == ask.duration else with_duration(jobspec, duration)
-        return Draft(
-            jobspec, ask, duration, job_name(jobspec), _least(ask.request, self.targets.smallest_node)
-        )
-
-    def _check_limit(self, duration: float) -> None:
-        if 0 < (longest := self.settings.max_time_limit) < duration:
-            raise ApiError(
-                Code.IMPOSSIBLE,
-                f"a time limit of {format_duration(duration)} is over the longest allowed, "
-                f"{format_duration(longest)}",
-            )
+        return read_draft(jobspec, self.settings, self.targets.smallest_node)
 
     def check_caps(self, drafts: list[Draft], user: int) -> None:
         """Refuse a job, or a gang's minimum, that could never run under its user's cap."""
@@ -269,7 +233,7 @@ class Manager:
         if not 0 < seconds <= MAX_DURATION - record.duration:
             raise ApiError(Code.INVALID_PARAMS, "extend a job by a finite time above 0")
         if not past_longest:
-            self._check_limit(record.duration + seconds)
+            check_time_limit(record.duration + seconds, self.settings)
         record.duration += seconds
         job.jobspec = with_duration(job.jobspec, record.duration)
         if job.remaining is not None:

@@ -13,8 +13,9 @@ from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.idset import format_idset
 from fluxsched.formats.resource_set import ResourceSet, read_entries
 from fluxsched.manager import scaling
+from fluxsched.manager.draft import Draft
 from fluxsched.manager.job import StoredJob
-from fluxsched.manager.manager import Draft, Manager, wrong_state
+from fluxsched.manager.manager import Manager, wrong_state
 from fluxsched.manager.service import ManagerService
 
 _MOST_REMEMBERED = 10_000

@@ -13,6 +13,7 @@ from contextlib import suppress
 import structlog
 from msgspec import Raw
 
+from fluxsched.api.rpc import ApiError, Code
 from fluxsched.api.server import Server
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
@@ -75,6 +76,7 @@ class ManagerService:
         self.writable = asyncio.Event()  # clear for a while after a commit has failed
         self.writable.set()
         self._server, self._loop = server, server.loop
+        self._broken: asyncio.Future[FluxschedError] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._settle_due = self._closed = False
@@ -170,7 +172,9 @@ class ManagerService:
 
     def _commit(self) -> None:
         if self._closed:
-            return
+            raise ApiError(Code.STORAGE, "the daemon is stopping")
+        if self._broken.done():
+            raise self._broken.result()
         if self.manager.lost:
             replace_lost(self.manager, time.time())
         if not (changes := self.manager.books.take_changes()):
@@ -183,13 +187,24 @@ class ManagerService:
                 self.writable.clear()
                 self._loop.call_later(_RETRY_DISK, self.writable.set)
             self._drop_session()
-            old = self.manager
-            self.manager = Manager(old.targets.resources, old.settings, self.store.load(), time.time())
-            self._adopt()
+            self._go_back()
             raise
         self._rows_since_prune += len(changes.jobs)
         if self._rows_since_prune > _PRUNE_AFTER_ROWS:
             self._prune_at = 0.0
+
+    def _go_back(self) -> None:
+        try:
+            saved = self.store.load()
+        except FluxschedError as fault:
+            self._broken.set_result(fault)
+            return
+        self.manager = Manager(self.manager.targets.resources, self.manager.settings, saved, time.time())
+        self._adopt()
+
+    async def run(self) -> None:
+        """Ends only by raising, when the store can be neither written nor read."""
+        raise await asyncio.shield(self._broken)
 
     def close(self) -> None:
         self._closed = True

@@ -100,7 +100,10 @@ class Store:
         )
 
     def load(self) -> Saved:
-        return _load(self._db)
+        try:
+            return _load(self._db)
+        except (sqlite3.Error, msgspec.DecodeError) as fault:
+            raise self._damaged(str(fault)) from None
 
     def save(self, changes: Changes) -> None:
         """All of the changes reach the disk, or none."""

@@ -257,3 +257,20 @@ def test_a_gang_that_is_lost_whole_is_not_replaced():
     )
     desk.sleep(10)
     assert desk.told() == [("free", 1), ("free", 2)] and not desk.manager.templates
+
+
+def test_a_jobspec_too_deep_to_read_back_is_refused():
+    deep = []
+    for _ in range(300):
+        deep = [deep]
+    with pytest.raises(ApiError, match="nested more than"):
+        Desk().submit(system={"pad": deep})
+    assert Desk().submit(system={"wide": [[]] * 300, "text": '\\"' + "[" * 300}).record.state == "pending"
+
+
+def test_a_flood_under_a_cap_keeps_its_order_and_a_higher_priority_passes_it():
+    desk = Desk(caps=Caps(cores=2))
+    asked = [each for _ in range(50) if desk.submit() for each in desk.told()]
+    assert asked == [("alloc", 1), ("alloc", 2)]
+    desk.submit(priority=20)
+    assert desk.told() == [("cancel", 2), ("alloc", 51)]
