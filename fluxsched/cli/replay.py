@@ -1,0 +1,203 @@
+"""`fluxsched replay`."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, get_args
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from fluxsched.core.settings import POLICIES, PolicyName
+from fluxsched.formats.errors import FluxschedError, counted, quoted
+from fluxsched.formats.request import PreemptMode
+from fluxsched.formats.text import name_of
+
+if TYPE_CHECKING:
+    from fluxsched.replay.trace import Trace
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _policies(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    names = [name.strip().lower() for value in values for name in value.split(",")]
+    for name in names:
+        if name not in (*POLICIES, "all"):
+            raise click.BadParameter(f"{quoted(name)} is not one of {', '.join(POLICIES)} or all")
+    return list(POLICIES if "all" in names else dict.fromkeys(names))
+
+
+@click.command()
+@click.argument("source", metavar="TRACE", required=False, type=click.Path(path_type=Path, allow_dash=True))
+@click.option("--synthetic", type=click.IntRange(1, 10**7), metavar="JOBS", help="Generate the workload.")
+@click.option("--seed", default=1, show_default=True, help="The seed of --synthetic.")
+@click.option("--resources", type=_FILE, help="The machine: RFC 20 JSON or a TOML cluster file.")
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    metavar="NAME",
+    callback=_policies,
+    help=f"{', '.join(POLICIES)} or all. Give several to compare them.  [default: easy, or a journal's own]",
+)
+@click.option("--order", metavar="NAME", help="An installed queue order.")
+@click.option("--load", default=1.0, metavar="FACTOR", help="Let jobs arrive this many times as fast.")
+@click.option("--preempt", type=click.Choice(get_args(PreemptMode)), help="Make every job preemptible so.")
+@click.option("--columns", multiple=True, metavar="FIELD=COLUMN,...", help="The columns of a CSV job table.")
+@click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="How to read a date like 01/02/2024.")
+@click.option("--schedule", type=_FILE, metavar="OUT.csv", help="Write each job's start and end.")
+@click.option("--plot", type=_FILE, metavar="OUT.png", help="Draw the replay, as PNG, SVG or PDF.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+@click.option(
+    "--verify", is_flag=True, help="Make a journal's decisions again, and name the first that differs."
+)
+@click.pass_context
+def replay(
+    ctx: click.Context,
+    source: Path | None,
+    synthetic: int | None,
+    seed: int,
+    resources: Path | None,
+    policies: list[PolicyName],
+    order: str | None,
+    load: float,
+    preempt: PreemptMode | None,
+    columns: tuple[str, ...],
+    dates: str | None,
+    schedule: Path | None,
+    plot: Path | None,
+    as_json: bool,
+    verify: bool,
+) -> None:
+    """Play a workload through the scheduler, on a simulated clock.
+
+    TRACE is an SWF log, a dump of `sacct --parsable2`, the output of `flux jobs -a --json`, a CSV job
+    table, a JSON Lines trace, or a daemon's journal or state directory. It may be gzipped; - is a pipe.
+    """
+    from fluxsched.replay import machines, report
+    from fluxsched.replay.compare import run_all
+    from fluxsched.replay.figures import measure
+
+    if (source is None) == (synthetic is None):
+        raise click.UsageError("give a TRACE, or else --synthetic with a number of jobs")
+    if not 0 < load < math.inf:
+        raise click.UsageError("--load is a number above 0")
+    stream = sys.stdin.buffer if str(source) == "-" else source
+    if verify:
+        if stream is None or resources or policies or order or load != 1 or preempt or schedule or plot:
+            raise click.UsageError("--verify plays a journal just as it was, so it takes only --json")
+        ctx.exit(0 if _verify(stream, as_json) else 1)
+    _check_outputs(
+        [path for path in (schedule, plot) if path], [path for path in (source, resources) if path]
+    )
+    if plot:
+        from fluxsched.replay import plots
+
+        plots.check(plot)
+    trace = _load(stream, synthetic or 0, seed, resources, columns, dates)
+    if load != 1:
+        trace.scale(load)
+    if preempt:
+        trace.preempt(preempt)
+    inventory = trace.inventory or machines.choose(trace)
+    base = trace.settings if order is None else replace(trace.settings, order=order)
+    names = policies or [base.policy]
+    window = plots.window(trace) if plot else (math.inf, -math.inf)
+    outcomes = run_all(trace, inventory, [replace(base, policy=name) for name in names], window)
+    results = [measure(trace, inventory, name, each) for name, each in zip(names, outcomes, strict=True)]
+    if as_json:
+        shown = [msgspec.to_builtins(each) | {"notes": trace.notes} for each in results]
+        several = {"policies": dict(zip(names, shown, strict=True))}
+        click.echo(msgspec.json.encode(several if len(shown) > 1 else shown[0]))
+    else:
+        click.echo(f"{trace.kind} on {machines.describe(inventory)}")
+        report.print_table(results)
+        for line in trace.notes + report.skipped_lines(results):
+            click.echo(line)
+    for name, outcome in zip(names, outcomes, strict=True) if schedule else ():
+        assert schedule
+        with _writing(schedule if len(names) == 1 else schedule.with_stem(f"{schedule.stem}.{name}")) as path:
+            report.write_schedule(path, trace, outcome)
+    if plot:
+        with _writing(plot):
+            plots.draw(plot, trace, inventory, dict(zip(names, outcomes, strict=True)))
+
+
+def _load(
+    source: Path | BinaryIO | None,
+    synthetic: int,
+    seed: int,
+    resources: Path | None,
+    columns: tuple[str, ...],
+    dates: str | None,
+) -> "Trace":
+    from fluxsched.importers.cluster import load_resources
+    from fluxsched.replay.readers import read_trace
+    from fluxsched.replay.readers.json_lines import inventory_of
+    from fluxsched.replay.readers.table import parse_column_map
+    from fluxsched.replay.synthetic import generate
+
+    inventory = inventory_of(load_resources(resources)) if resources else None
+    if source is None:
+        trace = generate(synthetic, seed)
+    else:
+        day_first = None if dates is None else dates == "dmy"
+        trace = read_trace(
+            source, own_machine=inventory is None, columns=parse_column_map(columns), day_first=day_first
+        )
+    trace.inventory = inventory or trace.inventory
+    return trace
+
+
+def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+    """Before a replay that may take minutes."""
+    taken = {path.resolve() for path in inputs}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise FluxschedError(
+                f"{name_of(path)} is given twice and would be overwritten: choose another name"
+            )
+        if not path.parent.is_dir():
+            raise FluxschedError(f"cannot write {name_of(path)}: its folder does not exist")
+        taken.add(path.resolve())
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except BrokenPipeError:
+        raise
+    except OSError as fault:
+        raise FluxschedError(f"cannot write {name_of(path)}: {fault.strerror}") from None
+
+
+def _verify(source: Path | BinaryIO, as_json: bool) -> bool:
+    from fluxsched.journal.reading import read_segments
+    from fluxsched.journal.records import release
+    from fluxsched.journal.verify import verify
+
+    verdicts, foreign = [], {}
+    for segment in read_segments(source):
+        if segment.release not in ("", release()):
+            foreign[segment.name] = f"{segment.name} is from fluxsched {quoted(segment.release)}"
+            continue
+        verdicts.append(verify(segment))
+        if verdicts[-1].difference:
+            break
+    if not verdicts:
+        raise FluxschedError(f"{foreign.popitem()[1]}, and this is {release()}: verify it with that release")
+    difference = verdicts[-1].difference
+    if as_json:
+        summary = {"verified": not difference, "segments": verdicts, "other_releases": list(foreign)}
+        click.echo(msgspec.json.encode(summary))
+        return not difference
+    for line in foreign.values():
+        click.echo(f"{line}: not verified")
+    for each in verdicts:
+        same = f"{counted(each.events, 'event')} and {counted(each.decisions, 'decision')} verified"
+        click.echo(f"{each.segment}: {each.difference or same}{'; its last record is torn' * each.torn}")
+    return not difference

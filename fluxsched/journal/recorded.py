@@ -1,0 +1,148 @@
+"""A core that keeps a journal. No fault of the journal ever reaches the caller."""
+
+import contextlib
+import os
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import structlog
+from msgspec.structs import astuple
+
+from fluxsched.core.core import Core
+from fluxsched.core.decisions import Decision, Refused
+from fluxsched.core.events import Event, Inventory, Restore, Submit
+from fluxsched.core.settings import Settings
+from fluxsched.core.snapshot import Snapshot
+from fluxsched.formats.request import Request
+from fluxsched.journal import records, segments
+from fluxsched.journal.records import DECIDE, EVENT, JOB, REQUEST, SNAPSHOT
+
+GROWTH = 10  # a segment grows to this many times the size of its snapshot,
+LEAST_SEGMENT = 4 * 2**20  # or to this many bytes if that is more
+RETRY_AFTER = 60.0  # seconds without a journal, after a fault
+
+_WITH_ASK = (Submit, Restore)
+_log = structlog.get_logger()
+
+
+class RecordedCore(Core):
+    """Records are held in memory until `flush`, which is best called once the replies are out."""
+
+    def __init__(self, settings: Settings, inventory: Inventory, directory: Path, now: float) -> None:
+        super().__init__(settings, inventory)
+        self._journal = _Writer(directory, now)
+        self._journal.begin(self.snapshot())
+
+    def apply(self, event: Event, now: float) -> None:
+        try:
+            super().apply(event, now)
+        except Refused:
+            raise
+        except Exception:  # a bug, which the journal can then show again
+            self._journal.event(event, now)
+            raise
+        self._journal.event(event, now)
+
+    def decide(self, now: float) -> list[Decision]:
+        decisions: list[Decision] = []
+        try:
+            decisions = super().decide(now)
+            return decisions
+        finally:
+            self._journal.add((DECIDE, now, *decisions))
+
+    def flush(self) -> None:
+        """Hand the records to the operating system, and open a new segment if it is time."""
+        self._journal.write()
+        if self._journal.wants_snapshot() and not self.books.out:  # a snapshot lacks undelivered decisions
+            self._journal.begin(self.snapshot())
+            self._journal.write()
+
+    def close(self) -> None:
+        self._journal.write()
+        self._journal.stop(retry_at=float("inf"))
+
+
+class _Writer:
+    def __init__(self, directory: Path, now: float) -> None:
+        self._directory, self._now = directory, now
+        self._pack = records.packer().pack
+        self._file: FileIO | None = None  # opened by a segment's first write
+        self._first = True
+        self._pending: list[bytes] = []
+        self._requests: dict[Request, int] = {}
+        self._room = 0  # bytes until the segment is full
+        self._retry_at: float | None = None  # None while it records
+
+    def begin(self, snapshot: Snapshot) -> None:
+        self.stop(retry_at=None)
+        self.add((SNAPSHOT, self._now, snapshot))
+        self._room = max(GROWTH * sum(map(len, self._pending)), LEAST_SEGMENT)
+
+    def stop(self, retry_at: float | None) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        self._file, self._pending, self._requests, self._retry_at = None, [], {}, retry_at
+
+    def wants_snapshot(self) -> bool:
+        return self._room <= 0 if self._retry_at is None else self._now >= self._retry_at
+
+    def event(self, event: Event, now: float) -> None:
+        if not (isinstance(event, _WITH_ASK) and (ask := event.ask) and self._retry_at is None):
+            self.add((EVENT, now, event))
+            return
+        number = self._requests.get(ask.request)
+        if number is None:
+            number = self._requests[ask.request] = len(self._requests)
+            self.add((REQUEST, now, ask.request))
+        self.add((JOB, now, type(event).__name__, event.id, number, astuple(ask)[1:], astuple(event)[2:]))
+
+    def add(self, record: tuple[Any, ...]) -> None:
+        self._now = record[1]
+        if self._retry_at is None:
+            try:
+                self._pending.append(self._pack(record))
+            except (TypeError, ValueError, OverflowError, RecursionError) as fault:
+                self._give_up(fault)
+
+    def write(self) -> None:
+        if not self._pending:
+            return
+        data = b"".join(self._pending)
+        self._pending.clear()
+        self._room -= len(data)
+        try:
+            if self._file:
+                _write_all(self._file, data)
+            else:
+                self._open(data)
+        except OSError as fault:
+            self._give_up(fault)
+
+    def _open(self, data: bytes) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        path = segments.next_segment(self._directory, self._first)
+        header = {"version": records.VERSION, "release": records.release()}
+        self._file = FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600))
+        try:
+            _write_all(self._file, self._pack(records.MAGIC) + self._pack(header) + data)
+        except OSError:
+            path.unlink()  # it would be of no use, and on a full disk there would be one a minute
+            raise
+        self._first = False
+        with contextlib.suppress(OSError, ValueError):
+            segments.prune(self._directory)
+
+    def _give_up(self, fault: Exception) -> None:
+        """Nothing after a lost record could be played again, so the segment ends here."""
+        self.stop(retry_at=self._now + RETRY_AFTER)
+        with contextlib.suppress(OSError):  # the log may be on the same full disk
+            _log.warning("cannot write the journal; scheduling goes on", cause=str(fault), retry=RETRY_AFTER)
+
+
+def _write_all(file: FileIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]

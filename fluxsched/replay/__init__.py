@@ -1,0 +1,1 @@
+"""Plays a workload through the production core on a simulated clock."""

@@ -1,0 +1,151 @@
+"""The project's own trace: one JSON object a line, for the header, each job and each change of nodes."""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
+
+from fluxsched.core.events import Inventory, Update
+from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_seconds
+from fluxsched.formats.errors import FormatError
+from fluxsched.formats.idset import parse_idset
+from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
+from fluxsched.formats.request import Ask
+from fluxsched.formats.resource_set import ResourceSet, parse_resource_set
+from fluxsched.formats.scheduling import read_scheduling
+from fluxsched.replay.readers.values import Spelling
+from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, Job, Trace, request_for
+
+VERSION = 1
+
+_Seconds = Annotated[float, Meta(ge=0, le=MAX_DURATION)]
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class _Line(Struct, gc=False):
+    type: Literal["trace", "job", "down", "up", "shrink"] = "job"
+
+
+class _Header(_Line):
+    version: int = VERSION
+    resources: dict[str, Any] | None = None
+
+
+class _Change(_Line, kw_only=True, forbid_unknown_fields=True):
+    time: _Seconds | str
+    targets: str | int
+
+
+class _Job(_Line, kw_only=True, forbid_unknown_fields=True):
+    submit: _Seconds | str
+    run: _Seconds | str
+    id: int | str | None = None
+    jobspec: Raw = Raw()
+    nodes: _Count | None = None
+    cores: _Count | None = None
+    gpus: _Count | None = None
+    limit: _Seconds | str | None = None
+    sched: dict[str, Any] | None = None
+    preemptible_after: _Seconds | str | None = field(default=None, name="preemptible-after")
+    user: int | str | None = None
+    priority: Annotated[int, Meta(ge=0, le=MAX_PRIORITY)] | None = None
+    save: _Seconds | str | None = None
+    overrun: bool = False
+
+
+_kind = msgspec.json.Decoder(_Line).decode
+_header = msgspec.json.Decoder(_Header, strict=False).decode
+_change = msgspec.json.Decoder(_Change).decode
+_job = msgspec.json.Decoder(_Job, strict=False).decode
+
+
+def inventory_of(resources: ResourceSet) -> Inventory:
+    """The machine for a replay, whose clock has nothing to do with the times in an R."""
+    key = read_scheduling(resources)
+    return replace(Inventory.of(resources, topology=key.topology if key else None), expiration=0.0)
+
+
+def read_json_lines(lines: Iterable[str], first: int, spelling: Spelling) -> Trace:
+    """`first` is the number of the line at which the JSON begins."""
+    trace = Trace("JSON Lines trace")
+    for line, text in enumerate(lines, 1):
+        text = text.strip(" \t\n\ufeff")
+        if line < first or not text or text.startswith(("#", "//")):
+            continue
+        try:
+            kind = _kind(text).type
+            if kind == "job":
+                _add_job(trace, _job(text), spelling)
+            elif kind == "trace":
+                _read_header(trace, _header(text))
+            else:
+                change = _change(text)
+                changed: dict[str, Any] = {kind: parse_idset(str(change.targets))}
+                trace.events.append((_time(change.time, spelling), Update(**changed)))
+        except (msgspec.DecodeError, FormatError) as fault:
+            raise FormatError(f"line {line}: {fault}") from None
+        except RecursionError:
+            raise FormatError(f"line {line} is nested too deeply") from None
+    return trace
+
+
+def _read_header(trace: Trace, header: _Header) -> None:
+    if header.version > VERSION:
+        raise FormatError(
+            f"the trace has version {header.version}, and this fluxsched reads {VERSION}: upgrade"
+        )
+    if header.resources is not None:
+        trace.inventory = inventory_of(parse_resource_set(header.resources))
+
+
+def _time(value: float | str, spelling: Spelling) -> float:
+    seconds = spelling.time(value) if isinstance(value, str) else value
+    if not 0 <= seconds <= MAX_DURATION:
+        raise FormatError(f"a time is a date, or from 0 to {MAX_DURATION:.0e} seconds")
+    return seconds
+
+
+def _seconds(name: str, value: float | str) -> float:
+    seconds = read_seconds(name, value) if isinstance(value, str) else value
+    if seconds > MAX_DURATION:
+        raise FormatError(f"{name} is over {MAX_DURATION:.0e} seconds")
+    return seconds
+
+
+def _add_job(trace: Trace, line: _Job, spelling: Spelling) -> None:
+    run = _seconds("run", line.run)
+    ask = _ask(line, run)
+    if not run:
+        trace.skipped["no run time"] += 1
+        return
+    job = Job(
+        len(trace.jobs) + 1 if line.id is None else line.id,
+        _time(line.submit, spelling),
+        run if line.overrun else min(run, ask.duration or math.inf),
+        ask,
+        trace.user(line.user),
+        DEFAULT_PRIORITY if line.priority is None else line.priority,
+        save=None if line.save is None else _seconds("save", line.save),
+    )
+    trace.jobs.append(job)
+
+
+def _ask(line: _Job, run: float) -> Ask:
+    request = request_for(line.nodes or 0, line.cores or 0, line.gpus or 0)
+    has_attributes = line.sched is not None or line.preemptible_after is not None
+    if len(line.jobspec) > len("null"):
+        if request or has_attributes or line.limit is not None:
+            raise FormatError("a job with a jobspec takes its size, limit and attributes from there alone")
+        return parse_jobspec(line.jobspec)
+    if request is None:
+        raise FormatError("a job needs a jobspec, or one of nodes, cores and gpus")
+    limit = run if line.limit is None else _seconds("limit", line.limit)
+    if not has_attributes:
+        return Ask(request, limit)
+    sched = Table("sched", line.sched, ("gang", "preempt", "hibernate", "within", "spread"))
+    if (placed := replace(request, within=sched.name("within"), spread=sched.name("spread"))) != request:
+        request = placed
+    return Ask(request, limit, "", *read_gang(sched), read_preemption(sched, line.preemptible_after))

@@ -1,0 +1,115 @@
+"""Delimited text: finds the header under any titles, and hands over the rows with their line numbers."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from fluxsched.formats.errors import FormatError
+from fluxsched.replay.readers.values import AmbiguousError
+
+Row = tuple[int, list[str]]
+
+_DELIMITERS = ("\t", ";", ",")
+_BAR = re.compile(r"\|[^\w\s|\"]*")  # sacct --delimiter can be longer, as in |#
+_NOT_IN_A_NAME = re.compile(r"[\W_]+")
+_MOST_TITLES = 100
+_LONGEST_HEADER = 2**15
+
+
+class Header(NamedTuple):
+    line: int  # from 1
+    delimiter: str
+    names: list[str]  # as `plain` gives them
+    quoting: bool
+
+
+def plain(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return _NOT_IN_A_NAME.sub("", name).lower()
+
+
+def headers(head: list[str]) -> Iterator[Header]:
+    """Every way in which one of the first lines could be the header."""
+    for number, line in enumerate(head[:_MOST_TITLES], 1):
+        if len(line) <= _LONGEST_HEADER and not line.startswith("; "):
+            bar = _BAR.search(line)
+            for delimiter in (*([bar[0]] if bar else []), *_DELIMITERS):
+                quoting = "|" not in delimiter or (delimiter == "|" and line.startswith('"'))
+                names = _cells(line, delimiter) if quoting else line.split(delimiter)
+                if len(names) > 1:
+                    yield Header(number, delimiter, [plain(name) for name in names], quoting)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def rows(lines: Iterable[str], header: Header) -> Iterator[Row]:
+    """The rows under the header, without empty ones, comments and repeats of the header."""
+    below = islice(lines, header.line, None)
+    first_name = header.names[0]
+    width = len(header.names)
+    for line, cells in (_quoted if header.quoting else _barred)(below, header):
+        opening = cells[0].strip() if cells else ""
+        if not opening[:1].isdigit():
+            if not "".join(cells).strip() or (opening.startswith("#") and not all(cells[1:width] or [""])):
+                continue
+            if plain(opening) == first_name and [plain(cell) for cell in cells] == header.names:
+                continue
+        yield line, cells
+
+
+def _quoted(lines: Iterator[str], header: Header) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as fault:
+        raise FormatError(f"line {line}: {fault}; is a quote left open?") from None
+
+
+def _barred(lines: Iterator[str], header: Header) -> Iterator[Row]:
+    """sacct quotes nothing, so a short row has a line break in a field and goes on in the next line."""
+    width = len(header.names)
+    start, begun = 0, list[str]()
+    for line, text in enumerate(lines, header.line + 1):
+        cells = text.rstrip("\n").split(header.delimiter)
+        if begun and len(begun) + len(cells) - 1 <= width:
+            begun[-1:] = [f"{begun[-1][:100]} {cells[0]}", *cells[1:]]
+        else:
+            if begun:
+                yield start, begun
+            start, begun = line, cells
+        if not 1 < len(begun) < width:
+            yield start, begun
+            begun = []
+    if begun:
+        yield start, begun
+
+
+def read_each(numbered: Iterable[Row], read: Callable[[int, list[str]], None]) -> None:
+    """Call `read` with each row and its count from 1. Doubtful rows come again once the rest are known."""
+    doubtful = []
+    for count, (line, cells) in enumerate(numbered, 1):
+        try:
+            read(count, cells)
+        except AmbiguousError:
+            doubtful.append((line, count, cells))
+        except FormatError as fault:
+            raise FormatError(f"line {line}: {fault}") from None
+    for line, count, cells in doubtful:
+        try:
+            read(count, cells)
+        except FormatError as fault:
+            raise FormatError(f"line {line}: {fault}") from None
+
+
+def wrong_width(cells: list[str], header: Header) -> FormatError:
+    return FormatError(f"the row has {len(cells)} fields, but the header has {len(header.names)}")

@@ -1,0 +1,155 @@
+"""Numbers, durations and dates, in the spellings that logs and spreadsheets use. Unknown is -1."""
+
+import math
+import re
+from datetime import UTC, datetime, timedelta, timezone
+
+from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.errors import FormatError, quoted
+
+UNKNOWN = -1.0
+
+_NO_VALUE = frozenset(
+    {"", "-", "--", "\u2013", "\u2014", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "unknown"}
+    | {"unlimited", "partition_limit", "invalid", "inf", "infinite", "\\n"}
+)
+_GROUPED = re.compile(r"[-+]?[0-9]{1,3}(?:([ ,.'\u2019\xa0\u202f])[0-9]{3})(?:\1[0-9]{3})*(?:([.,])[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_ELAPSED = re.compile(
+    r"(?:([0-9]{1,9})(?:-| days?,? |\+))?(?:([0-9]{1,9}):)?([0-9]{1,9}):([0-9]{2}(?:[.,][0-9]+)?)"
+)
+_CLOCK = re.compile(
+    r"(?:t|\b)([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}(?:[.,][0-9]+)?))? ?(?:([ap])\.?m\.?)?"
+    r" ?(?:z|utc|gmt)?(?:([-+])([0-9]{2}):?([0-9]{2})?)?"
+)
+_DATE_PART = re.compile(r"([0-9]+)(?:st|nd|rd|th)?|([^\W\d_]+)")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_FILLERS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun", "at", "of")
+_LONGEST_TEXT = 64
+_EPOCH = datetime(1970, 1, 1)
+
+
+class AmbiguousError(FormatError):
+    """A value with two readings, between which a later row may still decide."""
+
+
+class Spelling:
+    """How one file writes its values. What a value shows beyond doubt holds for the doubtful ones."""
+
+    def __init__(self, day_first: bool | None = None, decimal_comma: bool | None = None) -> None:
+        self.day_first, self.decimal_comma = day_first, decimal_comma
+
+    def number(self, text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            if is_missing(text):
+                return UNKNOWN
+            value = self._local_number(text.strip().replace("\u2212", "-"))
+        else:
+            if self.decimal_comma and _GROUPED.fullmatch(text):
+                value = float(text.replace(".", ""))
+        return value if math.isfinite(value) else UNKNOWN
+
+    def _local_number(self, text: str) -> float:
+        grouped, fraction = _GROUPED.fullmatch(text), _DECIMAL_COMMA.fullmatch(text)
+        if grouped and grouped[1] == grouped[2]:
+            grouped = None
+        if grouped and fraction and not text.startswith("0"):
+            if self.decimal_comma is None:
+                raise AmbiguousError(f"{quoted(text)} may have a decimal comma or not: write it plainly")
+            return float(text.replace(",", "." if self.decimal_comma else ""))
+        if fraction:
+            self.decimal_comma = True
+            return float(text.replace(",", "."))
+        if grouped:
+            if grouped[1] in ".,":
+                self.decimal_comma = grouped[1] == "."
+            return float(text.replace(grouped[1], "").replace(",", "."))
+        try:
+            return float(text)
+        except ValueError:
+            raise FormatError(f"{quoted(text)} is not a number") from None
+
+    def count(self, text: str) -> int:
+        """A fraction of a core or a GPU takes a whole one."""
+        return math.ceil(self.number(text))
+
+    def duration(self, text: str, unit: float = 1.0) -> float:
+        """Seconds, from a number of `unit`, from [days-][hours:]minutes:seconds, or from such as `10m`."""
+        if ":" in text and (match := _ELAPSED.fullmatch(text.strip())):
+            days, hours, minutes, seconds = (float(part.replace(",", ".")) for part in match.groups("0"))
+            if match[1] and not match[2]:  # Slurm's days-hours:minutes
+                hours, minutes, seconds = minutes, seconds, 0.0
+            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+        try:
+            return self.number(text) * unit
+        except AmbiguousError:
+            raise
+        except FormatError:
+            return parse_duration(text.replace(" ", ""))
+
+    def time(self, text: str, unit: float = 1.0) -> float:
+        """Seconds since 1970, from a date or a number of `unit`. A date that names no zone is in UTC."""
+        if text[4:5] == "-" or text[8:9] == "T":
+            try:
+                return _seconds(datetime.fromisoformat(text))
+            except ValueError:
+                pass
+        try:
+            return self.number(text) * unit
+        except AmbiguousError:
+            raise
+        except FormatError:
+            pass
+        try:
+            return _seconds(self._date(text.strip().lower()))
+        except AmbiguousError:
+            raise
+        except (ValueError, OverflowError):
+            raise FormatError(f"{quoted(text)} is not a date: write it like 2024-03-01T14:30:00") from None
+
+    def _date(self, text: str) -> datetime:
+        if len(text) > _LONGEST_TEXT:
+            raise ValueError(text)
+        clock = _CLOCK.search(text)
+        parts = _DATE_PART.findall(text.replace(clock[0], " ") if clock else text)
+        numbers = [number for number, _ in parts if number]
+        words = [word[:3] for _, word in parts if word and word[:3] not in _FILLERS]
+        if words:
+            (name,), (day, year) = words, sorted(numbers, key=lambda digits: len(digits) == 4)
+            month = str(_MONTHS.index(name) + 1)
+        elif numbers and len(numbers[0]) == 4:
+            year, month, day = numbers
+        else:
+            month, day, year = numbers
+            if self._is_day_first(int(month), int(day), text):
+                day, month = month, day
+        century = 0 if len(year) > 2 else 1900 if int(year) >= 70 else 2000
+        date = datetime(century + int(year), int(month), int(day), tzinfo=UTC)
+        return _at(date, clock) if clock else date
+
+    def _is_day_first(self, first: int, second: int, text: str) -> bool:
+        if self.day_first is None and (first > 12 or second > 12 or re.match(r"[0-9]+\.", text)):
+            self.day_first = second <= 12
+        if self.day_first is None and first != second:
+            raise AmbiguousError(
+                f"{quoted(text)} may have the day or the month first: say which with --dates"
+            )
+        return bool(self.day_first)
+
+
+def is_missing(text: str) -> bool:
+    return text.strip().lower() in _NO_VALUE
+
+
+def _at(date: datetime, clock: re.Match[str]) -> datetime:
+    hour, minute, second, half, sign, zone_hours, zone_minutes = clock.groups("")
+    hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
+    offset = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
+    date = date.replace(hour=hours, minute=int(minute), tzinfo=timezone(-offset if sign == "-" else offset))
+    return date + timedelta(seconds=float(second.replace(",", ".") or 0))
+
+
+def _seconds(date: datetime) -> float:
+    return date.timestamp() if date.tzinfo else (date - _EPOCH).total_seconds()

@@ -1,0 +1,219 @@
+"""A job manager on a simulated clock. All events of one instant are applied, and then the core decides."""
+
+import math
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from heapq import heappop, heappush
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fluxsched.core.core import Core
+from fluxsched.core.decisions import Continue, Decision, Deny, Evict, Grant, Hibernate, Refused, Stop
+from fluxsched.core.events import Expire, Free, Inventory, Signalled, Submit
+from fluxsched.core.placement import Placement
+from fluxsched.core.settings import Settings
+from fluxsched.replay.trace import Trace
+
+_REPORT_EVERY = 1024
+_PARTICULARS = re.compile(r"'[^']*'|\b[0-9][0-9,.]*")
+
+
+class Outcome:
+    """What became of each job, by its index in the trace. The columns are arrays, to be small."""
+
+    def __init__(self, count: int) -> None:
+        self.start = array("d", [math.nan]) * count  # its first; NaN: never
+        self.end = self.start[:]
+        self.nodes = array("q", [0]) * count
+        self.cores = self.nodes[:]
+        self.gpus = self.nodes[:]
+        self.breaks: dict[int, list[tuple[float, float]]] = {}  # when it was paused or hibernated
+        self.evicted: set[int] = set()
+        self.unserved: Counter[str] = Counter()
+        self.preemptions = {"cancel": 0, "pause": 0, "hibernate": 0}
+        self.core_seconds = self.gpu_seconds = 0.0
+        self.lost_core_seconds = self.lost_gpu_seconds = 0.0
+        self.shown: list[tuple[int, float, float, Placement]] = []  # the runs that touch the window
+
+
+class _Holder(Struct, gc=False):
+    grant: Grant
+    since: float  # when it began to run, or to pause or save
+    due: float  # when it frees; infinity while it is paused
+    left: float = 0.0  # the work still to do, while it is paused or saving
+    saving: bool = False
+
+
+class Simulator:
+    def __init__(
+        self,
+        trace: Trace,
+        inventory: Inventory,
+        settings: Settings,
+        window: tuple[float, float] = (math.inf, -math.inf),
+    ) -> None:
+        """Placements are kept only for the runs that touch `window`."""
+        self.core = Core(settings, inventory)
+        self._trace, self._jobs, self._window = trace, trace.jobs, window
+        self._outcome = Outcome(len(trace.jobs))
+        self._holders: dict[int, _Holder] = {}  # a job's id is its index plus one
+        self._frees: list[tuple[float, int]] = []  # a heap; an entry is stale unless its time is still due
+        self._requeued: dict[int, tuple[float, float]] = {}  # since when, and the work left
+        self._denied = 0
+
+    def run(self, progress: Callable[[int], None] = lambda submitted: None) -> Outcome:
+        core, jobs, frees, holders = self.core, self._jobs, self._frees, self._holders
+        arrivals = [job.submit for job in jobs] + [math.inf]
+        events = self._trace.events[::-1]
+        submitted = 0
+        now = -math.inf
+        while True:
+            soonest = min(arrivals[submitted], core.wake_at)
+            if frees and frees[0][0] < soonest:
+                soonest = frees[0][0]
+            if events and events[-1][0] < soonest:
+                soonest = events[-1][0]
+            if soonest == math.inf:
+                return self._close()
+            if soonest > now:
+                now = soonest
+            while frees and frees[0][0] <= now:
+                due, job_id = heappop(frees)
+                if (holder := holders.get(job_id)) and holder.due == due:
+                    self._free(job_id, holder, now)
+            while events and events[-1][0] <= now:
+                try:
+                    core.apply(events.pop()[1], now)
+                except Refused:
+                    self._outcome.unserved["a machine event that the scheduler refused"] += 1
+            while arrivals[submitted] <= now:
+                job = jobs[submitted]
+                submitted += 1
+                core.apply(Submit(submitted, job.ask, job.user, job.priority, job.submit), now)
+                if not submitted % _REPORT_EVERY:
+                    progress(submitted)
+            while self._carry_out(core.decide(now), now):
+                pass
+
+    def _carry_out(self, decisions: list[Decision], now: float) -> bool:
+        """Whether the core has been told something in answer."""
+        signalled: list[Stop | Continue] = []
+        for decision in decisions:
+            if type(decision) is Grant:
+                self._start(decision, now)
+            elif isinstance(decision, Deny):
+                self._deny(decision)
+            elif isinstance(decision, Evict):
+                self._evict(decision.id, now)
+            elif isinstance(decision, Hibernate):
+                self._hibernate(decision, now)
+            elif isinstance(decision, Stop | Continue):
+                signalled.append(decision)
+        for signal in signalled:
+            (self._pause if isinstance(signal, Stop) else self._resume)(signal.id, now)
+        return bool(signalled)
+
+    def _start(self, grant: Grant, now: float) -> None:
+        outcome, index = self._outcome, grant.id - 1
+        if grant.id in self._requeued:
+            since, run = self._requeued.pop(grant.id)
+            outcome.breaks.setdefault(index, []).append((since, now))
+        else:
+            outcome.start[index] = now
+            run = self._jobs[index].run
+        totals = self.core.machine.totals(grant.placement)
+        outcome.nodes[index], outcome.cores[index], outcome.gpus[index] = totals
+        self._holders[grant.id] = _Holder(grant, now, now + run)
+        heappush(self._frees, (now + run, grant.id))
+
+    def _deny(self, denial: Deny) -> None:
+        if self._requeued.pop(denial.id, None):
+            self._outcome.evicted.add(denial.id - 1)
+        else:
+            self._denied += 1
+            self._outcome.unserved["denied: " + _PARTICULARS.sub("N", denial.note)] += 1
+
+    def _free(self, job_id: int, holder: _Holder, now: float) -> None:
+        del self._holders[job_id]
+        self._account(job_id - 1, holder, now)
+        self._outcome.end[job_id - 1] = now
+        self.core.apply(Free(job_id), now)
+        if holder.saving:
+            job = self._jobs[job_id - 1]
+            self._requeued[job_id] = holder.since, holder.left
+            remaining = job.ask.duration and max(job.ask.duration - job.run + holder.left, 1.0)
+            ask = replace(job.ask, duration=remaining)
+            self.core.apply(Submit(job_id, ask, job.user, job.priority, job.submit), now)
+
+    def _account(self, index: int, holder: _Holder, now: float) -> None:
+        """Book the time since the job last changed state. A paused job has lent its cores."""
+        outcome, seconds = self._outcome, now - holder.since
+        cores, gpus = outcome.cores[index] * seconds, outcome.gpus[index] * seconds
+        if holder.left:
+            outcome.lost_gpu_seconds += gpus
+            outcome.lost_core_seconds += cores if holder.saving else 0.0
+            return
+        outcome.core_seconds += cores
+        outcome.gpu_seconds += gpus
+        if holder.since < self._window[1] and now > self._window[0]:
+            outcome.shown.append((index, holder.since, now, holder.grant.placement))
+
+    def _interrupt(self, job_id: int, holder: _Holder, now: float, due: float) -> None:
+        self._account(job_id - 1, holder, now)
+        holder.left = holder.left or holder.due - now
+        holder.since = now
+        self._free_at(job_id, holder, due)
+
+    def _free_at(self, job_id: int, holder: _Holder, due: float) -> None:
+        holder.due = due
+        if due < math.inf:
+            heappush(self._frees, (due, job_id))
+
+    def _evict(self, job_id: int, now: float) -> None:
+        outcome, index, holder = self._outcome, job_id - 1, self._holders[job_id]
+        done = self._jobs[index].run - (holder.left or holder.due - now)
+        outcome.preemptions["cancel"] += 1
+        outcome.evicted.add(index)
+        outcome.lost_core_seconds += outcome.cores[index] * done
+        outcome.lost_gpu_seconds += outcome.gpus[index] * done
+        if holder.left:
+            outcome.breaks.setdefault(index, []).append((holder.since, now))
+        self._interrupt(job_id, holder, now, now)
+        holder.saving = False
+
+    def _hibernate(self, order: Hibernate, now: float) -> None:
+        holder, save = self._holders[order.id], self._jobs[order.id - 1].save
+        self._outcome.preemptions["hibernate"] += 1
+        self._interrupt(order.id, holder, now, now + (order.grace / 2 if save is None else save))
+        holder.saving = True
+
+    def _pause(self, job_id: int, now: float) -> None:
+        if job_id - 1 not in self._outcome.evicted:
+            self._outcome.preemptions["pause"] += 1
+            self._interrupt(job_id, self._holders[job_id], now, math.inf)
+            self.core.apply(Signalled(job_id, stop=True, ok=True), now)
+
+    def _resume(self, job_id: int, now: float) -> None:
+        outcome, index, holder = self._outcome, job_id - 1, self._holders[job_id]
+        self.core.apply(Signalled(job_id, stop=False, ok=True), now)
+        if holder.due < math.inf:  # continued only so that it can exit
+            return
+        outcome.breaks.setdefault(index, []).append((holder.since, now))
+        self._account(index, holder, now)
+        if holder.grant.expiration:  # paused time does not count against the limit
+            holder.grant = replace(holder.grant, expiration=holder.grant.expiration + now - holder.since)
+            self.core.apply(Expire(job_id, holder.grant.expiration), now)
+        self._free_at(job_id, holder, now + holder.left)
+        holder.since, holder.left = now, 0.0
+
+    def _close(self) -> Outcome:
+        outcome = self._outcome
+        for job_id, holder in self._holders.items():
+            outcome.end[job_id - 1] = holder.since
+        outcome.evicted.update(job_id - 1 for job_id in (*self._holders, *self._requeued))
+        if stranded := sum(map(math.isnan, outcome.start)) - self._denied:
+            outcome.unserved["still waiting when nothing more could happen"] += stranded
+        return outcome
