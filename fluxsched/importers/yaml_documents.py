@@ -14,6 +14,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 300_000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 _CHARACTERS_A_VALUE = 64
 _LONG_NUMBER = re.compile(r"[-+]?[0-9_:.]{256}")  # base 60 takes quadratic time
 
@@ -30,7 +31,9 @@ def parse_documents(text: str) -> list[Any]:
     except yaml.MarkedYAMLError as fault:
         line = f" on line {fault.problem_mark.line + 1}" if fault.problem_mark else ""
         raise FormatError(f"bad YAML{line}: {fault.problem}") from None
-    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as fault:
+    except RecursionError:
+        raise FormatError(_TOO_DEEP) from None
+    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as fault:
         # PyYAML lets these escape for a value that does not suit its tag, such as `!!int x`.
         raise FormatError(f"bad YAML: {' '.join(str(fault).split())[:200]}") from None
 
@@ -62,7 +65,7 @@ def _measure(text: str) -> None:
 
 def _check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise FormatError(f"it is nested more than {MAX_DEPTH} deep")
+        raise FormatError(_TOO_DEEP)
 
 
 def _plain(value: Any, depth: int) -> Any:

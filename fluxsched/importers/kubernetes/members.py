@@ -72,14 +72,18 @@ class Submission(Struct):
     def add_gang(self, gang: Gang, sets: list[PodSet], deadline: int = 0) -> None:
         if any(other.name == gang.name for other in self.gangs):
             raise FormatError("another gang in these files has the same name")
+        self._check_room(sum(pods.count for pods in sets))
         for pods in sets:
             role = {"role": pods.role} if pods.role else {}
             self.add_pods(pods, {"gang": gang.attributes() | role}, deadline)
         self.gangs.append(_totals(gang, sets))
 
-    def add_pods(self, pods: PodSet, sched: Raw, deadline: int = 0) -> None:
-        if len(self.jobspecs) + pods.count > MAX_PODS:
+    def _check_room(self, count: int) -> None:
+        if len(self.jobspecs) + count > MAX_PODS:
             raise FormatError(f"at most {MAX_PODS:,} pods can be submitted at once")
+
+    def add_pods(self, pods: PodSet, sched: Raw, deadline: int = 0) -> None:
+        self._check_room(pods.count)
         pod = pods.pod
         sched = sched | ({"memory": f"{pod.size.memory}MiB"} if pod.size.memory else {})
         system = {name: value for name, value in (("constraints", pod.constraint), ("sched", sched)) if value}

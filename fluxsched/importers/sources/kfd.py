@@ -38,7 +38,7 @@ def files_in_folder(folder: Path) -> Files:
 
 def _read_folder(nodes: Path) -> Iterator[tuple[str, str]]:
     for pattern in ("*/properties", *(f"*/{part}/*/properties" for part in _PARTS)):
-        for path in nodes.glob(pattern):
+        for path in filter(Path.is_file, nodes.glob(pattern)):
             try:
                 with path.open("rb") as file:
                     data = file.read(_LARGEST_FILE)
