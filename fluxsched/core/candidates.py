@@ -1,0 +1,191 @@
+"""Who could give way to a waiting group, and whether that would make room for it."""
+
+from collections import Counter
+from math import inf
+
+from msgspec import Struct
+from pyroaring import BitMap
+
+from fluxsched.core.books import Books, Holding
+from fluxsched.core.gang import Gang, GangKey
+from fluxsched.core.gangs import Gangs
+from fluxsched.core.lane import Group
+from fluxsched.core.matcher import Fit
+from fluxsched.core.pauses import Pauses
+from fluxsched.core.placement import Placement
+from fluxsched.core.victims import Trial, Victim, choose
+from fluxsched.core.view import View
+
+_CORES_PER_GPU = 16  # in weighing lost work
+
+
+class Preemptible(Struct, gc=False):
+    holding: Holding
+    ripe_at: float
+    weight: int
+    pausable: bool
+    gang: GangKey | None
+
+
+class Candidates:
+    def __init__(self, books: Books, gangs: Gangs, pauses: Pauses) -> None:
+        self._books, self._gangs, self._pauses = books, gangs, pauses
+        self.all: dict[int, Preemptible] = {}
+        self._priorities: Counter[int] = Counter()
+        self._pausable = 0
+
+    def add(self, holding: Holding) -> float:
+        """Returns when the job may first be preempted."""
+        ask = holding.ask
+        if not ask or not ask.preemption or ask.preemption.after is None:
+            return inf
+        _, cores, gpus = self._books.machine.totals(holding.placement)
+        pausable = ask.preemption.mode == "pause" and not ask.nested
+        gang = (holding.user, ask.gang.name) if ask.gang else None
+        ripe_at = holding.start + ask.preemption.after
+        self.all[holding.id] = Preemptible(holding, ripe_at, cores + _CORES_PER_GPU * gpus, pausable, gang)
+        self._priorities[holding.priority] += 1
+        self._pausable += pausable
+        return ripe_at
+
+    def drop(self, job: int) -> None:
+        if each := self.all.pop(job, None):
+            self._priorities -= Counter({each.holding.priority: 1})
+            self._pausable -= each.pausable
+
+    @property
+    def lowest_priority(self) -> float:
+        """A job that was paused by hand lends to anyone."""
+        return (
+            -1
+            if any(each.by_hand for each in self._pauses.paused.values())
+            else min(self._priorities, default=inf)
+        )
+
+    def find(
+        self, group: Group, view: View, allowed: BitMap, barred: Placement, time: float
+    ) -> tuple[list[Victim], Fit] | None:
+        """The victims that would make room at `time`, and the fit. It changes `view`, and nothing else.
+
+        `barred` is what others have been promised of the running jobs' resources.
+        """
+        books, pauses = self._books, self._pauses
+        trial = Trial(group.shape, view, allowed)
+        may_borrow = not getattr(getattr(group, "terms", None), "floor", None)
+        for job in pauses.leaving:
+            if (holding := books.running[job]).priority < group.priority:
+                trial.evict(self._victim((holding,), False, barred))
+        lending = []
+        for job, paused in pauses.paused.items() if may_borrow else ():
+            holding = books.running[job]
+            if (
+                paused.state != "resuming"
+                and (paused.by_hand or holding.priority < group.priority)
+                and job not in books.borrowed
+            ):
+                lending.append(self._victim((holding,), True, barred))
+                trial.evict(lending[-1])
+        victims = self._ripe(group, allowed, time)
+        steps = books.settings.search_steps
+        if may_borrow and (self._pausable or lending):
+            gentle = [self._gently(victim, barred) for victim in victims if not self._is_paused(victim)]
+            if (chosen := choose(trial, self._trimmed(gentle, barred), steps)) is not None:
+                return _with_fit(chosen, trial)
+        for victim in lending:
+            if any(victim.jobs[0] in other.jobs for other in victims):
+                trial.spare(victim)
+        if (chosen := choose(trial, self._trimmed(victims, barred), steps)) is None:
+            return None
+        for at, victim in enumerate(chosen):
+            if may_borrow and (gentler := self._gently(victim, barred)).lends:
+                trial.spare(victim)
+                trial.evict(gentler)
+                if trial.fits():
+                    chosen[at] = gentler
+                else:
+                    trial.spare(gentler)
+                    trial.evict(victim)
+        return _with_fit(chosen, trial)
+
+    def _is_paused(self, victim: Victim) -> bool:
+        return any(holding.id in self._pauses.paused for holding in victim.jobs)
+
+    def _victim(
+        self, jobs: tuple[Holding, ...], lends: bool, barred: Placement, firm: int = 0, lost: float = 0
+    ) -> Victim:
+        books, machine = self._books, self._books.machine
+        offers = (
+            self._pauses.lendable(holding)
+            if lends
+            else machine.minus(holding.placement, books.lent(holding.id))
+            for holding in jobs
+        )
+        return Victim(jobs, machine.minus(machine.join(offers), barred), firm, lost, lends)
+
+    def _trimmed(self, victims: list[Victim], barred: Placement) -> list[Victim]:
+        """`_ripe` offers whole placements, which is right unless something is lent or promised."""
+        if not barred and not self._books.borrowed:
+            return victims
+        return [
+            each if each.lends else self._victim(each.jobs, False, barred, each.firm, each.lost)
+            for each in victims
+        ]
+
+    def _gently(self, victim: Victim, barred: Placement) -> Victim:
+        """The same jobs paused, if they all can be. Lent cores are never lent again."""
+        if all(self.all[each.id].pausable and each.id not in self._books.borrowed for each in victim.jobs):
+            return self._victim(victim.jobs, True, barred, victim.firm)
+        return victim
+
+    def _ripe(self, group: Group, allowed: BitMap, time: float) -> list[Victim]:
+        pauses = self._pauses
+        everywhere = len(allowed) == len(self._books.machine.ranks)
+        busy = pauses.leaving.keys() | {
+            job for job, each in pauses.paused.items() if each.state == "resuming"
+        }
+        victims = []
+        members: dict[GangKey, dict[int, float]] = {}
+        for job, each in self.all.items():
+            holding = each.holding
+            if holding.priority >= group.priority or each.ripe_at > time or holding.ending or job in busy:
+                continue
+            lost = (time - holding.start) * each.weight
+            if each.gang:
+                members.setdefault(each.gang, {})[job] = lost
+            elif everywhere or holding.placement.touches(allowed):
+                victims.append(Victim((holding,), holding.placement, 1, lost))
+        claimant = getattr(group, "gang", None)
+        for key, ripe in members.items():
+            if key != claimant and group.id not in self._gangs.all[key].waiting:
+                victims += self._of_gang(self._gangs.all[key], ripe, allowed)
+        return victims
+
+    def _of_gang(self, gang: Gang, ripe: dict[int, float], allowed: BitMap) -> list[Victim]:
+        """Members above the minimum one by one, and the minimum as one, if all of the gang may go."""
+        staying = {
+            job: each
+            for job, each in gang.running.items()
+            if job not in self._pauses.leaving and not each.ending
+        }
+        by_role = Counter(each.ask.role for each in staying.values() if each.ask)
+        by_role.subtract({role.name: role.min for role in gang.terms.roles})
+        everyone = len(ripe) == len(staying)
+        victims = []
+        useful = [job for job in ripe if staying[job].placement.touches(allowed)]
+        for job in sorted(useful, key=lambda job: (ripe[job], -job)):
+            holding = staying[job]
+            assert holding.ask
+            if len(staying) > gang.terms.min and by_role[holding.ask.role] > 0:
+                by_role[holding.ask.role] -= 1
+                victims.append(Victim((staying.pop(job),), holding.placement, 0, ripe[job]))
+        if everyone and useful:
+            offer = self._books.machine.join(each.placement for each in staying.values())
+            victims.append(
+                Victim(tuple(staying.values()), offer, len(staying), sum(ripe[job] for job in staying))
+            )
+        return victims
+
+
+def _with_fit(victims: list[Victim], trial: Trial) -> tuple[list[Victim], Fit] | None:
+    fit = trial.fit()
+    return (victims, fit) if fit else None

@@ -1,0 +1,231 @@
+"""Where many reservations are entered: by counts of nodes where those tell all, and else by witnesses."""
+
+from bisect import bisect_right
+from math import inf
+
+from fluxsched.core.board import Board, Tenure
+from fluxsched.core.lane import Group
+from fluxsched.core.matcher import Fit
+from fluxsched.core.placement import Placement
+from fluxsched.core.profile import Profile
+from fluxsched.core.queue import Pool, Queue
+from fluxsched.core.search import Budget
+from fluxsched.core.witness import (
+    Booking,
+    Shadows,
+    Verdict,
+    allowed_at,
+    fit_now,
+    hidden,
+    still_works,
+    thrifty,
+)
+
+_CORES, _GPUS = 1, 2  # places in Machine.totals
+_MOST_TRIES = 48  # placements tried for one reservation before it goes after all the others
+_MOST_DISPLACED = 4
+
+
+class CountedDiary:
+    def __init__(self, board: Board, queue: Queue, bookings: dict[int, Booking]) -> None:
+        self._board, self._queue, self._bookings = board, queue, bookings
+        idle = board.view.idle.intersection_cardinality(board.machine.up)
+        changes = [(end, len(placement.whole)) for end, _, placement in board.by_end]
+        for each in bookings.values():
+            changes += [(each.start, -each.group.shape.nodes), (each.end, each.group.shape.nodes)]
+        self._profile = Profile(idle, changes)
+        self._nodes = {group: each.group.shape.nodes for group, each in bookings.items()}
+
+    def trim(self, now: float) -> None:
+        self._profile.trim(now)
+
+    def follow(self, tenure: Tenure, held: bool) -> None:
+        nodes = len(tenure[2].whole)
+        self._profile.add(-inf, tenure[0], -nodes if held else nodes)
+
+    def drop(self, booking: Booking) -> None:
+        del self._bookings[booking.group.id]
+        self._profile.add(booking.start, booking.end, self._nodes.pop(booking.group.id))
+
+    def book(self, group: Group, after: float, old: Booking | None, budget: Budget) -> Booking | None:
+        nodes = group.shape.nodes
+        start = self._profile.earliest(nodes, group.duration, after)
+        self._profile.add(start, start + group.duration, -nodes)
+        self._nodes[group.id] = nodes
+        booking = self._bookings[group.id] = Booking(group, start, [])
+        return booking
+
+    def advance(self, booking: Booking, now: float, budget: Budget) -> Booking:
+        group, old = booking.group, booking.start
+        nodes, duration = group.shape.nodes, group.duration
+        start = self._profile.earliest(nodes, duration, now, old)
+        if start < old:
+            self._profile.add(start, min(old, start + duration), -nodes)
+            self._profile.add(max(old, start + duration), old + duration, nodes)
+            booking = self._bookings[group.id] = Booking(group, start, [])
+        return booking
+
+    def admit(self, group: Group, now: float, budget: Budget) -> Verdict:
+        until = self._profile.lasts(group.shape.nodes, now)
+        return until - now if now + group.duration > until else self.due(Booking(group, now, []), now)
+
+    def due(self, booking: Booking, now: float) -> Verdict:
+        return fit_now(self._board, booking.group, self._queue.lanes[booking.group.shape].pool, now)
+
+
+class PlacedDiary:
+    """Counts of cores or GPUs, kept for each pool, say which times are worth a try at placing."""
+
+    def __init__(self, board: Board, queue: Queue, bookings: dict[int, Booking]) -> None:
+        self._board, self._queue, self._bookings = board, queue, bookings
+        self._shadows = Shadows(board, queue)
+        self._profiles: dict[Pool, dict[int, Profile]] = {}
+
+    def _pool(self, group: Group) -> Pool:
+        return self._queue.lanes[group.shape].pool
+
+    def _amount(self, placement: Placement, pool: Pool, which: int) -> int:
+        if not placement.touches(pool.usable):
+            return 0
+        machine = self._board.machine
+        return machine.totals(
+            placement if len(pool.usable) == len(machine.ranks) else placement.on(pool.usable)
+        )[which]
+
+    def _profile(self, pool: Pool, which: int, budget: Budget) -> Profile:
+        profiles = self._profiles.setdefault(pool, {})
+        if which not in profiles:
+            board = self._board
+            budget.steps -= (len(board.by_end) + len(self._bookings)) // 4
+            changes = [(end, self._amount(placement, pool, which)) for end, _, placement in board.by_end]
+            for each in self._bookings.values():
+                amount = self._amount(each.witness, pool, which)
+                changes += [(each.start, -amount), (each.end, amount)]
+            free = board.machine.totals(board.view.available(Placement(pool.usable, {})))[which]
+            profiles[which] = Profile(free, changes)
+        return profiles[which]
+
+    def _count(self, start: float, end: float, placement: Placement, sign: int) -> None:
+        for pool in self._queue.under(placement):
+            for which, profile in self._profiles.get(pool, {}).items():
+                profile.add(start, end, sign * self._amount(placement, pool, which))
+
+    def trim(self, now: float) -> None:
+        """Past steps cancel out as their jobs end, so there is nothing to drop."""
+
+    def follow(self, tenure: Tenure, held: bool) -> None:
+        self._shadows.follow(tenure, held)
+        self._count(-inf, tenure[0], tenure[2], -1 if held else 1)
+
+    def drop(self, booking: Booking) -> None:
+        del self._bookings[booking.group.id]
+        self._count(booking.start, booking.end, booking.witness, 1)
+
+    def _enter(self, booking: Booking) -> Booking:
+        self._bookings[booking.group.id] = booking
+        self._count(booking.start, booking.end, booking.witness, -1)
+        return booking
+
+    def _during(self, pool: Pool, start: float, end: float, budget: Budget) -> list[Booking]:
+        found = [
+            each
+            for each in self._bookings.values()
+            if each.start < end and each.start + each.group.duration > start
+        ]
+        budget.steps -= len(self._bookings) // 32 + len(found) // 2
+        return [each for each in found if each.witness.touches(pool.usable)]
+
+    def _try(
+        self, group: Group, start: float, old: Booking | None, budget: Budget, extra: Booking | None = None
+    ) -> Booking | None:
+        board, pool = self._board, self._pool(group)
+        shadow = self._shadows.of(pool)
+        budget.steps -= 8 + shadow.move(start)
+        others = self._during(pool, start, start + group.duration, budget)
+        with hidden(
+            shadow.view, allowed_at(board, group, pool, start), [*others, extra] if extra else others
+        ) as allowed:
+            if old and still_works(old, shadow.view, allowed):
+                return Booking(group, start, old.fit, old.witness)
+            fit = thrifty(group.shape, shadow.view, allowed, board.view.idle)
+        return Booking(group, start, fit, board.machine.join(fit)) if fit else None
+
+    def _search(
+        self, group: Group, time: float, before: float, old: Booking | None, budget: Budget
+    ) -> Booking | None:
+        board, pool, size = self._board, self._pool(group), group.shape.size
+        which, amount = (_GPUS, size.gpus) if size.gpus and not size.whole else (_CORES, size.cores)
+        profile = self._profile(pool, which, budget)
+        ends: list[float] = []
+        for _ in range(_MOST_TRIES):
+            if (time := profile.earliest(amount, group.duration, time)) >= before:
+                return None
+            if booking := self._try(group, time, old, budget):
+                return booking
+            if not ends:
+                others = self._during(pool, time, inf, budget)
+                ends = sorted([*(each.end for each in others), *board.calendar.ends, inf])
+            if (time := min(self._shadows.of(pool).next_end(), ends[bisect_right(ends, time)])) == inf:
+                return None
+        last = max([time, *ends[-2:-1], *(tenure[0] for tenure in board.by_end[-1:])])
+        return self._try(group, last, old, budget) if last < before else None
+
+    def book(self, group: Group, after: float, old: Booking | None, budget: Budget) -> Booking | None:
+        booking = self._search(group, after, inf, old, budget)
+        return booking and self._enter(booking)
+
+    def advance(self, booking: Booking, now: float, budget: Budget) -> Booking:
+        group = booking.group
+        self.drop(booking)
+        if isinstance(fit := self.admit(group, now, budget), list):
+            return self._enter(Booking(group, now, fit, self._board.machine.join(fit)))
+        return self._enter(self._search(group, now, booking.start, booking, budget) or booking)
+
+    def admit(self, group: Group, now: float, budget: Budget) -> Verdict:
+        board, pool = self._board, self._pool(group)
+        if not group.shape.may_fit(board.view, pool.usable):
+            return None
+        budget.steps -= 8
+        others = self._during(pool, now, now + group.duration, budget)
+        verdict = fit_now(board, group, pool, now, others)
+        if isinstance(verdict, float) and isinstance(
+            least := fit_now(board, group, pool, now, grow=False), list
+        ):
+            return least if self._displace(group, least, others, now, budget) else verdict
+        return verdict
+
+    def _displace(self, group: Group, fit: Fit, others: list[Booking], now: float, budget: Budget) -> bool:
+        """Place again, at the same times, the reservations that share a node with the fit."""
+        taken = self._board.machine.join(fit)
+        ranks = taken.ranks
+        clashing = sorted(
+            (each for each in others if each.witness.touches(ranks)), key=lambda each: each.start
+        )
+        if len(clashing) > _MOST_DISPLACED:
+            return False
+        for booking in clashing:
+            self.drop(booking)
+        moved = []
+        for booking in clashing:
+            if not (
+                again := self._try(
+                    booking.group, booking.start, booking, budget, Booking(group, now, fit, taken)
+                )
+            ):
+                break
+            moved.append(self._enter(again))
+        if len(moved) == len(clashing):
+            return True
+        for booking in moved:
+            self.drop(booking)
+        for booking in clashing:
+            self._enter(booking)
+        return False
+
+    def due(self, booking: Booking, now: float) -> Verdict:
+        """For a booking that has been dropped. A range may grow where it keeps off the others."""
+        group, pool = booking.group, self._pool(booking.group)
+        verdict = fit_now(
+            self._board, group, pool, now, self._during(pool, now, now + group.duration, Budget(0))
+        )
+        return verdict if isinstance(verdict, list) else booking.fit

@@ -1,0 +1,129 @@
+"""One gang's members, counted so that no question about it has to visit them."""
+
+from collections import Counter
+from math import inf
+
+from msgspec import field
+from pyroaring import BitMap
+
+from fluxsched.core.books import Holding, Job
+from fluxsched.core.lane import Group
+from fluxsched.core.machine import union
+from fluxsched.formats.errors import quoted
+from fluxsched.formats.request import GangTerms, Request
+
+GangKey = tuple[int, str]  # user and name
+
+
+class GangGroup(Group, gc=True):
+    """A gang in the queue."""
+
+    gang: GangKey = (0, "")
+    terms: GangTerms | None = None
+    members: list[Job] = field(default_factory=list)
+    member_ids: set[int] = field(default_factory=set)
+    full: set[tuple[str, Request]] = field(default_factory=set)
+
+    def covers(self, job: Job) -> bool:
+        """Whether a new member leaves the group as it is: it has enough like it, and ahead of it."""
+        return (job.ask.role, job.ask.request) in self.full and job.priority <= self.priority
+
+
+class Gang:
+    def __init__(self, key: GangKey, terms: GangTerms) -> None:
+        self.key = key
+        self.terms = terms
+        self._terms: Counter[GangTerms] = Counter()
+        self.waiting: dict[int, Job] = {}
+        self.parked: dict[str, dict[int, Job]] = {}  # by role: waiting, and not queued on their own
+        self.single: dict[int, Job] = {}  # waiting, and queued on their own
+        self.impossible: dict[int, float] = {}  # when each takes the gang with it
+        self.running: dict[int, Holding] = {}
+        self.running_roles: Counter[str] = Counter()
+        self._single_roles: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()
+        self.group: GangGroup | None = None
+        self.deadline: float | None = None
+        self.floor_until: float | None = None
+        self.floor_id = 0
+        self.timer = inf
+        self.ending = False  # it is being preempted whole
+        self.recovering = False  # it was found short of its minimum at a start
+
+    def count_terms(self, terms: GangTerms, change: int) -> None:
+        """Where members disagree, the strictest terms hold."""
+        self._terms[terms] += change
+        if not self._terms[terms]:
+            del self._terms[terms]
+        if len(self._terms) > 1:
+            self.terms = max(
+                self._terms, key=lambda each: (each.min, len(each.roles), bool(each.floor), repr(each))
+            )
+        elif self._terms:
+            self.terms = next(iter(self._terms))
+
+    def add_waiting(self, job: Job) -> None:
+        self.waiting[job.id] = self.parked.setdefault(job.ask.role, {})[job.id] = job
+
+    def drop_waiting(self, job: Job) -> None:
+        if job.id in self.single:
+            self.set_single(job, False)
+        del self.waiting[job.id], self.parked[job.ask.role][job.id]
+        self.impossible.pop(job.id, None)
+
+    def set_single(self, job: Job, single: bool) -> None:
+        parked = self.parked[job.ask.role]
+        source, target = (parked, self.single) if single else (self.single, parked)
+        target[job.id] = source.pop(job.id)
+        self._single_roles[job.ask.role] += 1 if single else -1
+
+    def add_running(self, holding: Holding) -> None:
+        assert holding.ask
+        self.running[holding.id] = holding
+        self.running_roles[holding.ask.role] += 1
+        if self.lost[holding.ask.role]:
+            self.lost[holding.ask.role] -= 1
+
+    def drop_running(self, holding: Holding) -> None:
+        assert holding.ask
+        del self.running[holding.id]
+        self.running_roles[holding.ask.role] -= 1
+
+    def ranks(self) -> BitMap:
+        return union(holding.placement.ranks for holding in self.running.values())
+
+    def _most(self, role: str) -> int | None:
+        return next((each.max for each in self.terms.roles if each.name == role), None)
+
+    def room(self, role: str) -> int | None:
+        """How many more of a role may be queued; None: any number."""
+        most = self._most(role)
+        return None if most is None else max(0, most - self.running_roles[role] - self._single_roles[role])
+
+    def _usable(self) -> Counter[str]:
+        counts = Counter({role: len(parked) for role, parked in self.parked.items()})
+        counts.subtract(self.waiting[job].ask.role for job in self.impossible)
+        return Counter({role: min(count, self._most(role) or count) for role, count in counts.items()})
+
+    def complete(self) -> bool:
+        usable = self._usable()
+        return usable.total() >= self.terms.min and all(
+            usable[role.name] >= role.min for role in self.terms.roles
+        )
+
+    def shortfall(self) -> str:
+        usable = self._usable()
+        short = [role for role in self.terms.roles if usable[role.name] < role.min]
+        roles = "".join(f", {usable[role.name]} of {role.min} {quoted(role.name)}" for role in short[:3])
+        return f"{usable.total()} of {self.terms.min} members{roles}"
+
+    def gaps(self) -> Counter[str | None]:
+        """How many members a running gang lacks, by role. None stands for any role."""
+        gaps: Counter[str | None] = Counter(
+            {role.name: role.min - self.running_roles[role.name] for role in self.terms.roles}
+        )
+        for role, count in self.lost.items():
+            gaps[role] = max(gaps[role], count)
+        gaps = +gaps
+        gaps[None] = self.terms.min - len(self.running) - gaps.total()
+        return +gaps

@@ -1,0 +1,278 @@
+"""Gangs: jobs that start together or not at all.
+
+A gang that has not assembled is outside the queue. Once it has, it queues as one group. While any member
+runs, further members queue one by one. Events only mark a gang; `tend` then puts it where it belongs.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from heapq import heappop, heappush
+from itertools import islice
+from math import inf
+
+from pyroaring import FrozenBitMap
+
+from fluxsched.core.books import Books, Holding, Job
+from fluxsched.core.floors import Floors
+from fluxsched.core.gang import Gang, GangGroup, GangKey
+from fluxsched.core.gang_shape import GangShape
+from fluxsched.core.lane import FOREVER, NORMAL, URGENT, Group
+from fluxsched.core.matcher import Fit
+from fluxsched.core.placement import Placement
+from fluxsched.core.shape import JobShape, Siting
+from fluxsched.formats.duration import format_duration
+from fluxsched.formats.errors import quoted
+
+_DOOM_GRACE = 1.0  # seconds for the siblings of an impossible member to arrive and be denied with it
+_FIRST_OF_ALL = 2**32
+
+
+class Gangs:
+    def __init__(
+        self, books: Books, withdraw: Callable[[Group], None], granted: Callable[[Holding], None]
+    ) -> None:
+        self._books = books
+        self._withdraw = withdraw
+        self._granted = granted
+        self.all: dict[GangKey, Gang] = {}
+        self.floors = Floors(books)
+        self.marked: dict[GangKey, Gang] = {}
+        self._timers: list[tuple[float, GangKey]] = []
+
+    @property
+    def wake_at(self) -> float:
+        return self._timers[0][0] if self._timers else inf
+
+    def of(self, job: Job | Holding) -> Gang | None:
+        return self.all.get((job.user, job.ask.gang.name)) if job.ask and job.ask.gang else None
+
+    def _enter(self, job: Job | Holding) -> Gang:
+        assert job.ask and job.ask.gang
+        terms, key = job.ask.gang, (job.user, job.ask.gang.name)
+        gang = self.marked[key] = self.all.setdefault(key, Gang(key, terms))
+        gang.count_terms(terms, 1)
+        return gang
+
+    def join(self, job: Job) -> None:
+        gang = self._enter(job)
+        gang.add_waiting(job)
+        if job.shape.refusal:
+            gang.impossible[job.id] = self._books.now + _DOOM_GRACE
+        elif gang.group and not gang.group.covers(job):
+            self._regroup(gang)
+
+    def leave(self, job: Job) -> None:
+        """A waiting member is cancelled, denied or about to change."""
+        gang = self.of(job)
+        assert gang and job.ask.gang
+        self.marked[gang.key] = gang
+        if gang.group and job.id in gang.group.member_ids:
+            self._regroup(gang)
+        self._withdraw(job)
+        gang.drop_waiting(job)
+        gang.count_terms(job.ask.gang, -1)
+
+    def restore(self, holding: Holding) -> None:
+        self._enter(holding).add_running(holding)
+
+    def started(self, job: Job, holding: Holding) -> None:
+        gang = self.of(job)
+        assert gang
+        self.marked[gang.key] = gang
+        gang.drop_waiting(job)
+        gang.add_running(holding)
+
+    def ended(self, holding: Holding, placement: Placement) -> None:
+        gang = self.of(holding)
+        assert gang and holding.ask and holding.ask.gang
+        self.marked[gang.key] = gang
+        gang.drop_running(holding)
+        gang.count_terms(holding.ask.gang, -1)
+        if not placement.ranks <= self._books.machine.up:
+            gang.lost[holding.ask.role] += 1
+
+    def start(
+        self, group: GangGroup, fit: Fit, in_order: bool, lent: dict[int, Placement] | None = None
+    ) -> None:
+        gang = self.all[group.gang]
+        gang.group = None
+        for job, placement in zip(group.members, fit, strict=False):
+            if placement:
+                holding = self._books.grant(job, placement, in_order, lent)
+                self.started(job, holding)
+                self._granted(holding)
+        if fit[-1]:
+            self.floors.open(gang, fit[-1], self._books.now + group.duration)
+            self._set_timer(gang.floor_until, gang)
+
+    def machine_changed(self) -> None:
+        """Shapes and sites are worked out again."""
+        for gang in self.all.values():
+            self.marked[gang.key] = gang
+            self._regroup(gang)
+            self._park(gang)
+            refused = (job for job in gang.waiting.values() if self._books.shape(job).refusal)
+            gang.impossible = {job.id: gang.impossible.get(job.id, self._books.now) for job in refused}
+
+    def mark(self, gangs: Iterable[Gang]) -> None:
+        for gang in gangs:
+            self.marked[gang.key] = gang
+
+    def _regroup(self, gang: Gang) -> None:
+        if gang.group:
+            self._withdraw(gang.group)
+            gang.group = None
+
+    def _park(self, gang: Gang) -> None:
+        for job in list(gang.single.values()):
+            self._withdraw(job)
+            gang.set_single(job, False)
+
+    def _set_timer(self, time: float | None, gang: Gang) -> None:
+        if time is not None and time < gang.timer:
+            gang.timer = time
+            heappush(self._timers, (time, gang.key))
+
+    def tend(self) -> None:
+        while self._timers and self._timers[0][0] <= self._books.now:
+            if gang := self.all.get(heappop(self._timers)[1]):
+                gang.timer = inf
+                self.marked[gang.key] = gang
+        while self.marked:
+            gang = self.marked.pop(next(iter(self.marked)))
+            if gang.running and not gang.ending:
+                self._grow(gang)
+            else:
+                self.floors.close(gang)
+                self._park(gang)
+                if not gang.running:
+                    self._assemble(gang)
+            if not gang.waiting and not gang.running:
+                self.all.pop(gang.key, None)
+                self.marked.pop(gang.key, None)
+
+    def _deny(self, gang: Gang, jobs: Iterable[Job], note: str = "") -> None:
+        for job in list(jobs):
+            self.leave(job)
+            self._books.deny(
+                job, f"gang {quoted(gang.key[1])} {note}" if note else self._books.shape(job).refusal
+            )
+
+    def _assemble(self, gang: Gang) -> None:
+        books = self._books
+        gang.ending = gang.recovering = False
+        gang.lost.clear()
+        if not gang.waiting:
+            return
+        if gang.complete():
+            gang.deadline = None
+            self._deny(gang, [gang.waiting[job] for job in gang.impossible])
+            if gang.group and gang.group.terms != gang.terms:
+                self._regroup(gang)
+            if not gang.group:
+                self._queue(gang)
+            return
+        self._regroup(gang)
+        if gang.impossible:
+            member, due = min(gang.impossible.items(), key=lambda item: item[1])
+            if due <= books.now:
+                refusal = books.shape(gang.waiting[member]).refusal
+                self._deny(gang, gang.waiting.values(), f"can never start: one of its members {refusal}")
+                return
+            self._set_timer(due, gang)
+        if gang.deadline is None:
+            gang.deadline = books.now + (gang.terms.timeout or inf)
+        if gang.deadline <= books.now:
+            waited = format_duration(gang.terms.timeout)
+            self._deny(
+                gang, gang.waiting.values(), f"did not assemble within {waited}: it has {gang.shortfall()}"
+            )
+        else:
+            self._set_timer(gang.deadline, gang)
+
+    def _queue(self, gang: Gang) -> None:
+        books, terms = self._books, gang.terms
+        taken: Counter[tuple[str, JobShape]] = Counter()
+        members = []
+        for job in sorted(gang.waiting.values(), key=Job.key):
+            shape = books.shape(job)
+            if taken[job.ask.role, shape] < terms.min:  # more of one class could never be needed
+                taken[job.ask.role, shape] += 1
+                members.append((job, shape))
+        gang_shape = GangShape(books.machine, books.settings.search_steps, terms, members)
+        if gang_shape.refusal:
+            self._deny(gang, gang.waiting.values(), f"of {terms.min} members {gang_shape.refusal}")
+            return
+        jobs = gang_shape.members
+        duration = max(job.duration for job in jobs) + ((terms.timeout or FOREVER) if terms.floor else 0)
+        gang.group = GangGroup(
+            jobs[0].id,
+            jobs[0].priority,
+            min(job.submitted for job in jobs),
+            duration,
+            gang_shape,
+            rank=max(job.rank for job in jobs),
+            overdue_at=min(job.overdue_at for job in jobs),
+            gang=gang.key,
+            terms=terms,
+            members=jobs,
+            member_ids={job.id for job in jobs},
+            full={(role, shape.request) for (role, shape), count in taken.items() if count == terms.min},
+        )
+        books.planner.add(gang.group)
+
+    def _grow(self, gang: Gang) -> None:
+        """Queue the members of a running gang one by one, as far as their roles allow."""
+        books = self._books
+        gang.deadline = None
+        self._regroup(gang)
+        self._deny(gang, [gang.waiting[job] for job in gang.impossible])
+        siting = None
+        for role, parked in list(gang.parked.items()):
+            for job in list(islice(parked.values(), gang.room(role))):
+                siting = siting or self._siting(gang)
+                job.shape = books.shapes.get(job.ask.request, siting)
+                if job.shape.refusal:
+                    self._deny(
+                        gang, [job], f"runs in one {gang.terms.within}, and this member {job.shape.refusal}"
+                    )
+                else:
+                    gang.set_single(job, True)
+                    books.planner.add(job)
+        self.floors.tend(gang, self._join_from_floor)
+        self._set_timer(gang.floor_until, gang)
+        self._hurry(gang)
+
+    def _join_from_floor(self, job: Job, placement: Placement) -> None:
+        self._withdraw(job)
+        holding = self._books.grant(job, placement, False)
+        self._books.planner.rule.disturb()
+        self.started(job, holding)
+        self._granted(holding)
+
+    def _siting(self, gang: Gang) -> Siting:
+        books = self._books
+        guest = books.siting(gang.key[0]).guest
+        if not books.machine.levels:
+            return Siting(guest)
+        ranks, within = gang.ranks(), books.machine.level_named.get(gang.terms.within)
+        near = books.machine.levels[0].around(ranks)
+        return Siting(guest, FrozenBitMap(within.around(ranks)) if within else None, FrozenBitMap(near))
+
+    def _hurry(self, gang: Gang) -> None:
+        """Members that fill a gap go first in their priority; after a crash within a batch, first of all."""
+        gaps = gang.gaps()
+        if not gaps:
+            gang.recovering = False
+        for job in gang.single.values():
+            if not gaps:
+                break
+            role = job.ask.role if gaps.get(job.ask.role) else None
+            if not gaps.get(role):
+                continue
+            gaps -= Counter({role: 1})
+            if job.queued and job.tier >= NORMAL:
+                self._books.planner.remove(job)
+                job.tier = URGENT - 1
+                job.priority += _FIRST_OF_ALL * gang.recovering
+                self._books.planner.add(job)

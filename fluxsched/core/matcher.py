@@ -1,0 +1,145 @@
+"""The one matcher, with three answers: placements, "does not fit", or "unknown"."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from pyroaring import BitMap
+
+from fluxsched.core.levels import Groups
+from fluxsched.core.need import AnyNeed, GroupedNeed, Need, leaves, size_of
+from fluxsched.core.packing import place
+from fluxsched.core.placement import Placement
+from fluxsched.core.search import Budget, OutOfSteps, search
+from fluxsched.core.view import View
+
+_MOST_GROUPS = 16
+
+
+class Misfit(Enum):
+    NO = "does not fit"
+    UNKNOWN = "the search reached its bound"
+
+
+Fit = list[Placement]
+Answer = Fit | Misfit
+
+
+def match(
+    needs: Sequence[AnyNeed], view: View, allowed: BitMap, budget: Budget, within: Groups | None = None
+) -> Answer:
+    """A placement for each need, all at once, `within` one group if given. The view is left as it was."""
+    if within:
+        fits = _in_groups(needs, within, 1, view, allowed, budget)
+        return fits if isinstance(fits, Misfit) else fits[0]
+    answer = _anywhere(needs, view, allowed, budget)
+    if (
+        len(needs) > 1
+        and not isinstance(answer, Misfit)
+        and not any(need.spread for need, _ in leaves(needs))
+    ):
+        ranks = view.machine.join(answer).ranks if view.machine.levels else BitMap()
+        for level in view.machine.levels:
+            if len(level.touched(ranks)) == 1:
+                break
+            if not isinstance(
+                fits := _in_groups(needs, level, 1, view, allowed, budget, _MOST_GROUPS), Misfit
+            ):
+                return fits[0]
+    return answer
+
+
+def _one(need: AnyNeed, view: View, allowed: BitMap, budget: Budget) -> Placement | Misfit:
+    if isinstance(need, Need):
+        return place(need, view, allowed & need.eligible) or Misfit.NO
+    fits = _in_groups(need.needs, need.level, need.count, view, allowed, budget)
+    return fits if isinstance(fits, Misfit) else view.machine.join(each for fit in fits for each in fit)
+
+
+def _hardest_first(need: AnyNeed) -> tuple[int, ...]:
+    if isinstance(need, GroupedNeed):
+        return (-1,)
+    unit = need.unit
+    return (
+        need.roomy,
+        len(need.eligible),
+        not need.whole,
+        not unit.structured,
+        -unit.gpus,
+        -unit.cores,
+        -unit.memory,
+    )
+
+
+def _anywhere(needs: Sequence[AnyNeed], view: View, allowed: BitMap, budget: Budget) -> Answer:
+    if len(needs) == 1:
+        only = _one(needs[0], view, allowed, budget)
+        return only if isinstance(only, Misfit) else [only]
+    order = sorted(range(len(needs)), key=lambda index: _hardest_first(needs[index]))
+    placed: dict[int, Placement] = {}
+    for index in order:
+        if isinstance(placement := _one(needs[index], view, allowed, budget), Misfit):
+            break
+        view.take(placement)
+        placed[index] = placement
+    for placement in placed.values():
+        view.give(placement)
+    if len(placed) < len(needs):
+        untried = [needs[index] for index in order[len(placed) :]]
+        if any(_one(need, view, allowed, budget) is Misfit.NO for need in untried):
+            return Misfit.NO
+        if isinstance(found := _exactly([needs[index] for index in order], view, allowed, budget), Misfit):
+            return found
+        placed = dict(zip(order, found, strict=True))
+    return [placed[index] for index in range(len(needs))]
+
+
+def _exactly(needs: Sequence[AnyNeed], view: View, allowed: BitMap, budget: Budget) -> Answer:
+    size = size_of(needs)
+    nodes, cores, gpus = view.machine.totals(view.available(Placement(allowed, {})))
+    if size.whole > nodes or size.cores > cores or size.gpus > gpus:
+        return Misfit.NO
+    plain = [need for need in needs if isinstance(need, Need)]
+    if len(plain) < len(needs):
+        return Misfit.UNKNOWN
+    try:
+        found = search(plain, view, allowed, budget)
+    except OutOfSteps:
+        return Misfit.UNKNOWN
+    # Within a node, named domains are cut greedily, so failing to place them proves nothing.
+    return found or (Misfit.UNKNOWN if any(need.unit.structured for need in plain) else Misfit.NO)
+
+
+def _in_groups(
+    needs: Sequence[AnyNeed],
+    level: Groups,
+    count: int,
+    view: View,
+    allowed: BitMap,
+    budget: Budget,
+    tries: int = -1,
+) -> list[Fit] | Misfit:
+    """The needs, once in each of `count` groups; the tightest groups first."""
+    size, machine = size_of(needs), view.machine
+    allowed = allowed & level.grouped
+    rooms = []
+    for index in level.touched(allowed & view.idle | allowed & view.open):
+        group = allowed & level.ranks[index]
+        idle = view.idle.intersection_cardinality(group)
+        nodes = idle + view.open.intersection_cardinality(group)
+        if (
+            idle >= size.whole
+            and nodes * machine.most_cores >= size.cores
+            and nodes * machine.most_gpus >= size.gpus
+        ):
+            rooms.append((idle * machine.most_cores < size.cores and tries > 0, idle, index, group))
+    rooms.sort(key=lambda room: room[:3])
+    fits = []
+    misfit = Misfit.NO
+    for *_, group in rooms if tries < 0 else rooms[:tries]:
+        if not isinstance(answer := _anywhere(needs, view, group, budget), Misfit):
+            fits.append(answer)
+            if len(fits) == count:
+                return fits
+        elif answer is Misfit.UNKNOWN:
+            misfit = answer
+    return misfit

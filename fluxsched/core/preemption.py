@@ -1,0 +1,221 @@
+"""Claims: a waiting group that has displaced others leaves the queue, and collects its room as they give way."""
+
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from itertools import takewhile
+from math import inf
+
+from msgspec import Struct
+from pyroaring import BitMap
+
+from fluxsched.core.books import Books, Holding
+from fluxsched.core.candidates import Candidates
+from fluxsched.core.gangs import Gangs
+from fluxsched.core.lane import Group, Key
+from fluxsched.core.machine import union
+from fluxsched.core.matcher import Fit
+from fluxsched.core.pauses import Pauses
+from fluxsched.core.placement import NO_RANKS, NOTHING, Placement
+from fluxsched.core.search import Budget
+from fluxsched.core.victims import Victim
+from fluxsched.core.witness import Booking, allowed_at, hidden
+
+Start = Callable[[Group, Fit, bool, dict[int, Placement] | None], None]
+
+
+class Claim(Struct):
+    group: Group
+    fit: Fit
+    target: Placement
+    victims: list[int]
+
+
+def holder_of(group: int) -> int:
+    """The id under which a claim's room is held."""
+    return -2 * group - 1
+
+
+class Preemption:
+    def __init__(self, books: Books, gangs: Gangs) -> None:
+        self._books, self._gangs = books, gangs
+        self.pauses = Pauses(books)
+        self.candidates = Candidates(books, gangs, self.pauses)
+        self.claims: dict[int, Claim] = {}
+        self.stale = False  # something has happened that may let a group preempt
+        self._ripening: list[tuple[float, int]] = []
+        self._hopefuls: list[Key] = []  # the last first
+
+    @property
+    def active(self) -> bool:
+        return bool(self.candidates.all or self.pauses.paused or self.claims or self.pauses.leaving)
+
+    @property
+    def wake_at(self) -> float:
+        if self.stale or self._hopefuls:
+            return -inf
+        return min(self.pauses.wake_at, self._ripening[0][0] if self._ripening else inf)
+
+    def granted(self, holding: Holding) -> None:
+        ripe_at = self.candidates.add(holding)
+        self.stale = True
+        if self._books.now < ripe_at < inf:
+            if len(self._ripening) > 2 * len(self.candidates.all) + 64:
+                self._ripening = [entry for entry in self._ripening if entry[1] in self.candidates.all]
+                heapify(self._ripening)
+            heappush(self._ripening, (ripe_at, holding.id))
+
+    def ended(self, job: int) -> None:
+        self.candidates.drop(job)
+        self.pauses.ended(job)
+
+    def drop_claim(self, group: Group) -> None:
+        del self.claims[group.id]
+        self._books.planner.rebook(holder_of(group.id), 0, NOTHING)
+
+    def _kept(self, claim: Claim) -> Placement:
+        tenure = self._books.board.tenures.get(holder_of(claim.group.id))
+        return tenure[2] if tenure else NOTHING
+
+    def _missing(self, claim: Claim) -> Placement:
+        return self._books.machine.minus(claim.target, self._kept(claim))
+
+    def _wanted(self) -> Placement:
+        return self._books.machine.join(self._missing(claim) for claim in self.claims.values())
+
+    def collect(self, start: Start) -> None:
+        """Keep what has come free for its claimant, and start those that have all of their room."""
+        self.pauses.check_deadlines()
+        for claim in list(self.claims.values()):
+            self._collect(claim, start)
+
+    def _collect(self, claim: Claim, start: Start) -> None:
+        books, group = self._books, claim.group
+        machine, board, now = books.machine, books.board, books.now
+        allowed = books.allowed_now(group)
+        if not claim.target.ranks <= allowed:
+            self._requeue(group)
+            return
+        if freed := board.view.available(self._missing(claim)):
+            books.planner.rebook(
+                holder_of(group.id), now + group.duration, machine.join([self._kept(claim), freed])
+            )
+        missing = self._missing(claim)
+        lent = {}
+        for job, paused in self.pauses.paused.items():
+            if paused.state == "paused" and (
+                loan := machine.common(missing, self.pauses.lendable(books.running[job]))
+            ):
+                lent[job] = loan
+                missing = machine.minus(missing, loan)
+        fit: Fit | None = claim.fit
+        if missing:
+            fit, lent = self._elsewhere(claim, allowed), {}
+        if fit:
+            self.drop_claim(group)
+            start(group, fit, False, lent)
+            books.planner.rule.disturb()
+        elif not self._is_coming(missing):
+            self._requeue(group)
+
+    def _is_coming(self, missing: Placement) -> bool:
+        """Whether a job that is still giving way has some of what is missing."""
+        pausing = [job for job, each in self.pauses.paused.items() if each.state == "pausing"]
+        ranks = missing.ranks
+        return any(
+            self._books.running[job].placement.touches(ranks) for job in [*self.pauses.leaving, *pausing]
+        )
+
+    def requeue_all(self) -> None:
+        """The machine has changed. Each claimant claims again, counting the victims that are already going."""
+        for claim in list(self.claims.values()):
+            self._requeue(claim.group)
+
+    def _requeue(self, group: Group) -> None:
+        self.drop_claim(group)
+        self._books.planner.add(group)
+        self.stale = True
+
+    def _elsewhere(self, claim: Claim, allowed: BitMap) -> Fit | None:
+        """Room that has come free by itself, if no job ahead could want it."""
+        books, group = self._books, claim.group
+        view, kept, key = books.board.view, self._kept(claim), group.key()
+        pools = books.planner.queue.touching(allowed)
+        contested = union(pool.ranks for pool in pools if pool.fronts and pool.fronts[0] < key)
+        view.give(kept)
+        fit = group.shape.attempt(view, allowed - contested)
+        view.take(kept)
+        return fit
+
+    def seek(self, budget: Budget, start: Start, planned: bool) -> None:
+        """Look for victims for each group that might have some, in queue order.
+
+        Until the planner has run (`planned`), stop at a group that fits as things are: it chooses first.
+        """
+        books = self._books
+        while self._ripening and self._ripening[0][0] <= books.now:
+            self.stale |= heappop(self._ripening)[1] in self.candidates.all
+        queue = books.planner.queue
+        if self.stale:
+            lowest = self.candidates.lowest_priority
+            self._hopefuls = list(takewhile(lambda key: -key[0] > lowest, queue.fronts()))[::-1]
+            self.stale = False
+        while self._hopefuls and budget.steps > 0:
+            group = self._hopefuls[-1][5]
+            if group.queued and not (lane := queue.lanes[group.shape]).aside:
+                if not planned and group.shape.attempt(
+                    books.board.view, allowed_at(books.board, group, lane.pool, books.now)
+                ):
+                    return
+                budget.steps -= 8 + len(self.candidates.all) // 4
+                protected = books.planner.rule.protected(group.key(), lane.pool, books.now)
+                if protected is None and not planned:
+                    return
+                if protected is not None and (found := self.find(group, protected, books.now)):
+                    self._claim(group, *found, start)
+            self._hopefuls.pop()
+
+    def find(self, group: Group, protected: list[Booking], time: float) -> tuple[list[Victim], Fit] | None:
+        """Only reads."""
+        books = self._books
+        machine, board = books.machine, books.board
+        allowed = allowed_at(board, group, books.planner.queue.lanes[group.shape].pool, time)
+        with hidden(board.view, allowed, protected) as allowed:
+            view = board.view.copy()
+        barred = self._wanted()
+        for booking in protected:
+            shares = Placement(NO_RANKS, booking.witness.shares)
+            barred = machine.join([barred, machine.minus(shares, barred)])
+        return self.candidates.find(group, view, allowed, barred, time)
+
+    def _claim(self, group: Group, victims: list[Victim], fit: Fit, start: Start) -> None:
+        books = self._books
+        target = books.machine.join(fit)
+        if books.board.view.covers(target):
+            return  # it needs nobody's room, so when it starts is for the policy to say
+        note = f"preempted for job {group.id}, which has priority {group.priority}"
+        going = []
+        for victim in victims:
+            jobs = victim.jobs
+            if victim.firm and (gang := self._gangs.of(jobs[0])):
+                # Members above the minimum are of no use without it.
+                jobs = tuple(each for job, each in gang.running.items() if job in self.candidates.all)
+                gang.ending = not victim.lends
+                self._gangs.mark([gang])
+            going += [(holding, victim.lends) for holding in jobs]
+        for holding, lends in sorted(going, key=lambda each: each[1]):
+            if holding.id in self.pauses.leaving:
+                continue
+            if lends and self.candidates.all[holding.id].pausable:
+                self.pauses.pause(holding.id, note)
+            else:
+                self.pauses.evict(holding, note)
+        books.planner.remove(group)
+        claim = self.claims[group.id] = Claim(
+            group, fit, target, list(dict.fromkeys(each.id for each, _ in going))
+        )
+        self.stale = True
+        self._collect(claim, start)
+
+    def resume(self) -> None:
+        if self.pauses.paused and not self.stale and not self._hopefuls:
+            self.pauses.resume(self._wanted())

@@ -1,0 +1,111 @@
+"""Checks advance reservations against each other and against the running jobs."""
+
+from typing import Any
+
+from pyroaring import BitMap
+
+from fluxsched.core.books import Books, Holding
+from fluxsched.core.calendar import Reservation
+from fluxsched.core.decisions import Refused, Remember
+from fluxsched.core.events import Reserve
+from fluxsched.core.lane import FOREVER
+from fluxsched.core.machine import union
+from fluxsched.core.packing import pick_nodes
+from fluxsched.formats.duration import format_duration
+from fluxsched.formats.errors import counted, quoted
+from fluxsched.formats.idset import format_idset, parse_idset
+
+MAX_RESERVATIONS = 10_000
+MAX_NAME = 256
+_NOTE = "reservation/"
+
+
+def admit(books: Books, event: Reserve) -> Reservation:
+    """The reservation that the event asks for, on named nodes. Raises Refused with the cause of a clash."""
+    machine, calendar = books.machine, books.board.calendar
+    start = max(event.start, books.now)
+    if not 0 < len(event.name) <= MAX_NAME:
+        raise Refused(f"a reservation needs a name of 1 to {MAX_NAME} characters")
+    if event.name in calendar.reservations:
+        raise Refused(
+            f"there is already a reservation named {quoted(event.name)}; delete it or choose another name"
+        )
+    if len(calendar.reservations) >= MAX_RESERVATIONS:
+        raise Refused(f"there are already {MAX_RESERVATIONS} reservations, which is the limit")
+    if not start < event.end < FOREVER:
+        raise Refused("a reservation must end after it starts, and in the future")
+    if bool(event.ranks) == (event.count > 0):
+        raise Refused("a reservation needs either named nodes or a number of nodes")
+    others = calendar.during(start, event.end)
+    holders = [
+        (end, holder, placement)
+        for end, holder, placement in books.board.by_end
+        if end > start and not (holder in books.running and books.running[holder].user in event.users)
+    ]
+    ranks = event.ranks
+    if not ranks:
+        reserved, busy = union(each.ranks for each in others), union(each[2].ranks for each in holders)
+        free = machine.present - reserved - busy
+        if len(free) < event.count:
+            raise Refused(
+                f"only {len(free)} of {counted(len(machine.present), 'node')} can be set aside then, not {event.count}: "
+                f"{len(reserved)} are in other reservations, and {len(busy - reserved)} have jobs that may still run"
+            )
+        ranks = pick_nodes(machine, free & machine.up, event.count)
+        ranks = ranks | pick_nodes(machine, free - ranks, event.count - len(ranks))
+    if unknown := ranks - machine.present:
+        raise Refused(f"the machine has no targets {quoted(format_idset(unknown))}")
+    for other in others:
+        if both := other.ranks & ranks:
+            raise Refused(
+                f"it clashes with the reservation {quoted(other.name)} on {quoted(machine.hosts.hostlist(both))}"
+            )
+    for end, holder, placement in reversed(holders):
+        if placement.touches(ranks):
+            who = f"job {holder}" if holder >= 0 else "room that is kept for a waiting job"
+            late = (
+                "has no time limit"
+                if end >= FOREVER
+                else f"may run until {format_duration(end - start)} after its start"
+            )
+            raise Refused(
+                f"it clashes with {who} on {quoted(machine.hosts.hostlist(placement.ranks & ranks))}, which {late}"
+            )
+    return Reservation(event.name, start, event.end, ranks, tuple(sorted(set(event.users))))
+
+
+def check_expiration(books: Books, holding: Holding, expiration: float) -> None:
+    """Refuse a longer time limit that would run into a reservation."""
+    old = max(holding.expiration or FOREVER, books.now)
+    if (new := expiration or FOREVER) > old:
+        for each in books.board.calendar.barring(old, new, holding.user):
+            if holding.placement.touches(each.ranks):
+                starts = format_duration(max(0, each.start - books.now))
+                raise Refused(
+                    f"job {holding.id} would run into the reservation {quoted(each.name)}, which starts in {starts}"
+                )
+
+
+def remember(each: Reservation) -> Remember:
+    note = {
+        "start": each.start,
+        "end": each.end,
+        "ranks": format_idset(each.ranks),
+        "users": list(each.users),
+    }
+    return Remember(_NOTE + each.name, note)
+
+
+def forget(each: Reservation) -> Remember:
+    return Remember(_NOTE + each.name, None)
+
+
+def recall(notes: dict[str, Any], ranks: BitMap) -> list[Reservation]:
+    """Takes the reservations out of `notes`."""
+    found = [(key.removeprefix(_NOTE), notes.pop(key)) for key in list(notes) if key.startswith(_NOTE)]
+    return [
+        Reservation(
+            name, note["start"], note["end"], parse_idset(note["ranks"]) & ranks, tuple(note["users"])
+        )
+        for name, note in found
+    ]

@@ -1,0 +1,186 @@
+"""Chooses whom to preempt: elastic members first, then the fewest jobs, then the least lost work.
+
+A greedy pass finds a set that makes room, from which every needless victim is then dropped. Where the
+candidates are few enough for the bound, smaller sets are tried exhaustively.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from math import comb, inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+from pyroaring import BitMap
+
+from fluxsched.core.books import Holding
+from fluxsched.core.matcher import Fit
+from fluxsched.core.packing import capacity
+from fluxsched.core.placement import Placement
+from fluxsched.core.shape import JobShape, Shape
+from fluxsched.core.view import View
+
+_COUNTLESS = 2**60
+
+
+class Victim(Struct, gc=False, eq=False):
+    """Jobs that go together, and what their going gives."""
+
+    jobs: tuple[Holding, ...]
+    offer: Placement
+    firm: int  # how many of the jobs are not elastic members above their gang's minimum
+    lost: float
+    lends: bool = False  # by a pause
+
+
+def _cost(victims: Sequence[Victim]) -> tuple[int, int, float]:
+    return sum(v.firm for v in victims), sum(len(v.jobs) for v in victims), sum(v.lost for v in victims)
+
+
+class Trial:
+    """A scratch view with some victims gone. A single need's room is kept as a count, so `fits` is cheap."""
+
+    def __init__(self, shape: Shape, view: View, allowed: BitMap) -> None:
+        self.shape, self.view, self.allowed = shape, view, allowed
+        self._need = shape.only if isinstance(shape, JobShape) else None
+        self._counting = (
+            replace(self._need, count=_COUNTLESS) if self._need and not self._need.whole else None
+        )
+        self._room = capacity(self._counting, view, allowed) if self._counting else 0
+
+    def _room_on(self, offer: Placement) -> int:
+        need, view = self._counting, self.view
+        assert need
+        room = capacity(need, view, offer.whole & self.allowed) if offer.whole else 0
+        for rank in offer.shares:
+            if rank in self.allowed:
+                room += view.machine.kind_of[rank].capacity(view.free(rank), need.unit, need.per_node)
+        return room
+
+    def _change(self, change: Callable[[Placement], None], offer: Placement) -> None:
+        if self._counting:
+            self._room -= self._room_on(offer)
+        change(offer)
+        if self._counting:
+            self._room += self._room_on(offer)
+
+    def evict(self, victim: Victim) -> None:
+        self._change(self.view.give, victim.offer)
+
+    def spare(self, victim: Victim) -> None:
+        self._change(self.view.take, victim.offer)
+
+    def fits(self) -> bool:
+        if self._need is None:
+            return self.fit() is not None
+        room = self._room if self._counting else self.view.idle.intersection_cardinality(self.allowed)
+        return room >= self._need.count
+
+    def fit(self) -> Fit | None:
+        return self.shape.attempt(self.view, self.allowed)
+
+
+def choose(trial: Trial, candidates: list[Victim], steps: int) -> list[Victim] | None:
+    """Leaves the trial with the chosen victims gone, or, where none help, as it was."""
+    if trial.fits():
+        return []
+    best = None
+    for order in (_by_node,) if trial.shape.size.whole else (_by_size, _by_node):
+        found = _greedy(trial, order(trial, candidates))
+        if found is None:
+            return None
+        for victim in found:
+            trial.spare(victim)
+        best = found if best is None or _cost(found) < _cost(best) else best
+    assert best is not None
+    best = _improve(trial, candidates, best, steps // 4)
+    for victim in best:
+        trial.evict(victim)
+    return _prune(trial, best) if len(best) < 16 else best
+
+
+def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
+    plain = isinstance(trial.shape, JobShape) and trial.shape.only
+    next_try = 1
+    for count, victim in enumerate(ordered, 1):
+        trial.evict(victim)
+        if count >= next_try or count == len(ordered):
+            if trial.fits():
+                return _prune(trial, ordered[:count])
+            next_try = count + (1 if plain else 1 + count // 8)
+    for victim in ordered:
+        trial.spare(victim)
+    return None
+
+
+def _prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
+    """Spare each victim that is not needed, the least wanted first."""
+    needed = []
+    for victim in reversed(victims):
+        trial.spare(victim)
+        if not trial.fits():
+            trial.evict(victim)
+            needed.append(victim)
+    return needed[::-1]
+
+
+def _improve(trial: Trial, candidates: list[Victim], best: list[Victim], steps: int) -> list[Victim]:
+    cost = _cost(best)
+    if len(candidates) > steps:
+        if len(best) > 2:
+            return best
+        candidates = sorted(candidates, key=lambda victim: (victim.firm, len(victim.jobs), victim.lost))[
+            :steps
+        ]
+    for size in range(1, len(candidates) + 1):
+        if (steps := steps - comb(len(candidates), size)) < 0:
+            break
+        for victims in combinations(candidates, size):
+            if _cost(victims) < cost:
+                for victim in victims:
+                    trial.evict(victim)
+                if trial.fits():
+                    best, cost = list(victims), _cost(victims)
+                for victim in victims:
+                    trial.spare(victim)
+    return best
+
+
+def _by_size(trial: Trial, candidates: list[Victim]) -> list[Victim]:
+    """Those that give the most for each job first."""
+    size, totals = trial.shape.size, trial.view.machine.totals
+    which, wanted = (2, size.gpus) if size.gpus else (1, size.cores)
+    return sorted(
+        candidates, key=lambda v: (v.firm > 0, -min(totals(v.offer)[which], wanted) / len(v.jobs), v.lost)
+    )
+
+
+def _by_node(trial: Trial, candidates: list[Victim]) -> list[Victim]:
+    """Those on the nodes that are cheapest to clear first, so that a node's victims go together."""
+    size, view = trial.shape.size, trial.view
+    wanted = max(1, size.whole - view.idle.intersection_cardinality(trial.allowed)) if size.whole else inf
+    nodes: dict[int, list[float]] = {}  # any firm job, jobs, lost work, rank, cores to be had
+    keys: list[list[float]] = []
+    for victim in candidates:
+        offer = victim.offer
+        spread = (
+            len(offer.shares) + (offer.whole.intersection_cardinality(trial.allowed) if offer.whole else 0)
+            or 1
+        )
+        jobs = len(victim.jobs) / (spread if spread < wanted else wanted)
+        keys.append([victim.firm > 0, jobs, victim.lost / spread] if offer.whole else [inf])
+        for rank, share in offer.shares.items():
+            if (node := nodes.get(rank)) is None:
+                node = nodes[rank] = [0, 0, 0, rank, view.partial.get(rank, (0,))[0].bit_count()]
+            node[0] = node[0] or victim.firm > 0
+            node[1] += jobs
+            node[2] += victim.lost / spread
+            node[4] += share[0].bit_count()
+    if nodes:
+        for rank, node in nodes.items():
+            if node[4] < size.node_cores or rank not in trial.allowed:
+                node[0] = inf
+        for at, victim in enumerate(candidates):
+            for rank in victim.offer.shares:
+                if nodes[rank] < keys[at]:
+                    keys[at] = nodes[rank]
+    return [candidates[at] for at in sorted(range(len(keys)), key=keys.__getitem__)]
