@@ -3,7 +3,7 @@
 import tomllib
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -47,7 +47,7 @@ class _Group(Struct, forbid_unknown_fields=True):
 
 class _Cluster(Struct, forbid_unknown_fields=True):
     nodes: Annotated[list[_Group], Meta(min_length=1)]
-    version: int = VERSION
+    version: Literal[1] = 1
     levels: Levels = {}
 
 
@@ -71,10 +71,8 @@ def parse_resources(text: str) -> ResourceSet:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as fault:
         raise FormatError(f"it is neither RFC 20 JSON nor TOML ({fault})") from None
-    if table.get("version", VERSION) != VERSION:
-        raise FormatError(
-            f"its version is {quoted(table['version'])}, not {VERSION}: upgrade fluxsched to read it"
-        )
+    if isinstance(version := table.get("version"), int) and version > VERSION:
+        raise FormatError(f"its version is {quoted(version)}, newer than {VERSION}: upgrade fluxsched")
     try:
         return _build(msgspec.convert(table, _Cluster))
     except msgspec.ValidationError as fault:

@@ -1,6 +1,7 @@
 """GPU vendors and models as properties, spelled the same whichever tool named them."""
 
 import re
+import unicodedata
 
 # By PCI device id, for sources that give no name.
 AMD_MODELS = {
@@ -23,7 +24,7 @@ _LONGEST = 200
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", text[:_LONGEST].lower())
+    return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text[:_LONGEST]).lower())
 
 
 def model_property(model: str) -> str:

@@ -119,7 +119,7 @@ LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
         (samples.hwloc("4.0"), "version '4.0'"),
         ("<html/>", "not hwloc's"),
         ('{"gpus": 1}', "no card0"),
-        ("", "is not hwloc XML"),
+        ("", "is empty"),
         (b"\x7fELF\0\1" * 50, "is not hwloc XML"),
         (samples.MATRIX.replace("NV12", "??"), "where a link should be"),
         (samples.MATRIX.rpartition("GPU2")[0], "one row for each GPU"),

@@ -30,6 +30,8 @@ def _read_file(data: bytes) -> Node:
     if data[257:262] == b"ustar":
         return read_kfd(files_in_archive(data))
     text = read_text(io.BytesIO(data), MAX_TEXT).strip()
+    if not text:
+        raise FormatError("it is empty")
     if text.startswith("<"):
         root = parse_xml(text)
         return read_nvidia_xml(root) if is_nvidia_xml(root) else read_hwloc(root)

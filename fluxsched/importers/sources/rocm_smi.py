@@ -32,7 +32,7 @@ def read_rocm_smi(text: str) -> Node:
     for name, kind in system.items():
         if link := _LINK.fullmatch(name):
             first, second = int(link[1]), int(link[2])
-            if kind.upper() == "XGMI":
+            if "XGMI" in kind.upper():
                 hops = optional(system.get(name.replace("link type", "hops"))) or 1
                 gpus.links.append(DeviceLink(first, second, "xgmi", fabric(50_000 // hops)))
             elif first in gpus.devices and second in gpus.devices:
