@@ -28,6 +28,7 @@ class Claim(Struct):
     fit: Fit
     target: Placement
     victims: list[int]
+    since: float
 
 
 def holder_of(group: int) -> int:
@@ -210,9 +211,8 @@ class Preemption:
             else:
                 self.pauses.evict(holding, note)
         books.planner.remove(group)
-        claim = self.claims[group.id] = Claim(
-            group, fit, target, list(dict.fromkeys(each.id for each, _ in going))
-        )
+        ids = list(dict.fromkeys(each.id for each, _ in going))
+        claim = self.claims[group.id] = Claim(group, fit, target, ids, books.now)
         self.stale = True
         self._collect(claim, start)
 

@@ -30,6 +30,7 @@ class Shape:
         self.steps = steps
         self.guest = guest  # the user, where an advance reservation names them
         self.eligible = NO_RANKS
+        self.needs: list[AnyNeed] = []
         self.size = Size()
         self.nodes = 0  # where it asks for just so many whole nodes, and any of the machine's will do
         self.refusal = ""  # why it can never run
@@ -82,7 +83,6 @@ class JobShape(Shape):
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
         self.matching = NO_RANKS
-        self.needs: list[AnyNeed] = []
         self.within: Groups | None = None
         self.only: Need | None = None  # its one need, where that says all
         self._near = BitMap(siting.near) if siting.near else None

@@ -115,7 +115,7 @@ def take_snapshot(books: Books, gangs: Gangs, preemption: Preemption, hold_until
         gang_states,
         [Plan(each.group.id, _members(each.group), each.fit, each.start) for each in promises],
         [
-            Plan(job, _members(each.group), each.fit, victims=each.victims)
+            Plan(job, _members(each.group), each.fit, each.since, each.victims)
             for job, each in preemption.claims.items()
         ],
         preemption.pauses.paused,
@@ -187,7 +187,7 @@ def _load_plans(snapshot: Snapshot, books: Books, gangs: Gangs, preemption: Pree
     for plan in snapshot.claims:
         if group := group_of(plan):
             books.planner.remove(group)
-            preemption.claims[plan.group] = Claim(group, plan.fit, join(plan.fit), plan.victims)
+            preemption.claims[plan.group] = Claim(group, plan.fit, join(plan.fit), plan.victims, plan.start)
         elif holder_of(plan.group) in books.board.tenures:
             books.planner.release(holder_of(plan.group))
     if snapshot.settings.policy == books.settings.policy:

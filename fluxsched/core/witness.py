@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from msgspec import Struct
+from msgspec import Struct, field
 from pyroaring import BitMap
 
 from fluxsched.core.board import Board, Shadow, Tenure
@@ -27,7 +27,7 @@ class Booking(Struct, eq=False):
     group: Group
     start: float
     fit: Fit
-    witness: Placement = NOTHING
+    witness: Placement = field(default_factory=lambda: NOTHING)
 
     @property
     def end(self) -> float:

@@ -1,0 +1,232 @@
+"""One conversation with a job manager, from the handshake until the link ends. It does no I/O.
+
+Feed it what has arrived with `receive`, call `turn` then and at `wake_at`, and send what `take` gives.
+"""
+
+import errno
+from collections import deque
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Any, Protocol
+
+import structlog
+
+from fluxsched.core.annotations import Note
+from fluxsched.core.core import Core
+from fluxsched.core.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
+from fluxsched.core.events import Event, Inventory, Recall, Signalled, Update
+from fluxsched.formats.errors import FluxschedError, FormatError
+from fluxsched.formats.idset import parse_idset
+from fluxsched.formats.resource_set import ResourceSet, parse_resource_set, read_properties
+from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
+from fluxsched.formats.topology import Topology
+from fluxsched.protocol.decoding import reader
+from fluxsched.protocol.hello import Hello
+from fluxsched.protocol.message import REQUEST, RESPONSE, Message
+from fluxsched.protocol.payloads import AcquireResponse, ReadyRequest, ReadyResponse
+from fluxsched.protocol.replies import Replies
+from fluxsched.protocol.requests import Requests
+from fluxsched.protocol.rpc import Rpc
+from fluxsched.protocol.services import Taken, register
+from fluxsched.protocol.signals import Signals
+
+_REQUESTS_A_TURN = 512
+_QUEUE_WAIT = 0.25  # seconds without an alloc after which the queue that ready announced is given up on
+_LONGEST_BACK_OFF = 5.0
+
+_read_acquire = reader(AcquireResponse)
+_read_ready = reader(ReadyResponse)
+
+log = structlog.get_logger()
+
+
+class ShutDown(Exception):
+    """The job manager is going away for good."""
+
+
+class Host(Protocol):
+    """What a conversation needs of the process that it is in."""
+
+    def make_core(self, inventory: Inventory) -> Core: ...
+
+    def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
+        """The topology, with what the configuration adds to it."""
+
+    def recall(self) -> dict[str, Any]: ...
+
+    def remember(self, notes: list[Remember]) -> bool:
+        """Returns whether the notes are safely stored."""
+
+    def decided(self, decisions: list[Decision]) -> None: ...
+
+
+class Conversation:
+    def __init__(self, host: Host, broker: bool, replace: bool = False) -> None:
+        self._host, self._broker = host, broker
+        self._rpc = Rpc()
+        self.core: Core | None = None
+        self.ready = False
+        self.wake_at = inf
+        self._now = 0.0
+        self._backlog: deque[Message] = deque()
+        self._announced = self._allocs_seen = self._failures_seen = 0
+        self._hold_until = 0.0
+        self._restored = False
+        if broker:
+            register(self._rpc, replace, self._acquire)
+        else:
+            self._acquire()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._backlog) if self._restored else 0
+
+    @property
+    def unreadable_jobs(self) -> int:
+        return self._requests.unreadable if self.core else 0
+
+    def take(self) -> list[Message]:
+        messages, self._rpc.outbox = self._rpc.outbox, []
+        return messages
+
+    def receive(self, messages: Iterable[Message], now: float) -> None:
+        """Raises ShutDown, or FluxschedError where the handshake has failed."""
+        self._now = now
+        for message in messages:
+            if message.type == REQUEST:
+                self._backlog.append(message)
+            elif message.type == RESPONSE:
+                try:
+                    if not self._rpc.responded(message):
+                        log.warning("ignored a response to no request", topic=message.topic[:100])
+                except FormatError as fault:
+                    if self.core is None:
+                        raise
+                    log.warning("ignored a bad response", topic=message.topic[:100], why=str(fault))
+
+    def _tell(self, event: Event) -> None:
+        assert self.core
+        try:
+            self.core.apply(event, self._now)
+        except Refused as fault:
+            log.warning("the core refused an event", why=str(fault))
+
+    # The handshake
+
+    def _acquire(self) -> None:
+        self._rpc.call("resource.acquire", None, self._acquired, streaming=True)
+
+    def _acquired(self, response: Message) -> None:
+        if response.aux in (errno.ECANCELED, errno.ENODATA):
+            raise ShutDown
+        if response.aux == errno.EBUSY:
+            raise Taken(
+                "another scheduler has acquired the resources: add --replace to unload it, or stop it"
+            )
+        if response.aux:
+            raise FluxschedError(f"cannot acquire resources: {response.error_text}")
+        news = _read_acquire(response.payload)
+        up = parse_idset(news.up)
+        if self.core:
+            down, shrink = parse_idset(news.down), parse_idset(news.shrink)
+            properties = read_properties(news.property_add), read_properties(news.property_remove)
+            self._tell(Update(up, down, shrink, *properties, news.expiration))
+            return
+        if news.resources is None:
+            raise FormatError("the first response to resource.acquire has no resources")
+        resources = parse_resource_set(news.resources)
+        key = _scheduling_key(resources)
+        topology = self._host.describe(resources, key.topology if key else Topology())
+        core = self.core = self._host.make_core(Inventory.of(resources, up, topology))
+        self._replies = Replies(self._rpc, core, self._broker, key, self._tell)
+        self._signals = Signals(self._rpc, core, self._broker, self._tell)
+        self._requests = Requests(self._rpc, core, self._replies, self._signals)
+        self._hello = Hello(self._rpc, self._broker, self._tell, self._greeted)
+
+    def _greeted(self) -> None:
+        self._tell(Recall(self._host.recall()))
+        self._restored = True
+        self._rpc.call("job-manager.sched-ready", ReadyRequest("unlimited"), self._readied)
+
+    def _readied(self, response: Message) -> None:
+        if response.aux:
+            raise FluxschedError(f"the job manager refused sched-ready: {response.error_text}")
+        core = self.core
+        assert core
+        self.ready = True
+        self._hello.reconcile(lambda job: job in core.books.running)
+        self._announced = _read_ready(response.payload).count
+        if self._announced:
+            self._hold_until = self._now + _QUEUE_WAIT
+
+    # Scheduling
+
+    def turn(self, now: float) -> None:
+        """Take a bounded number of requests, decide once, and carry the decisions out."""
+        self._now, core = now, self.core
+        if core is None or not self._restored:
+            return
+        requests, backlog = self._requests, self._backlog
+        if requests.priorities:
+            requests.prioritize_some(now)
+        else:
+            for _ in range(min(len(backlog), _REQUESTS_A_TURN)):
+                requests.handle(backlog.popleft(), now)
+                if requests.priorities:
+                    break
+        self.wake_at = inf
+        if self.ready and not requests.priorities and not self._holds_back(now):
+            if decisions := core.decide(now):
+                self._carry_out(decisions)
+            self._signals.send(now, self._replies.committing)
+            self.wake_at = now if core.books.out else min(core.wake_at, self._signals.wake_at)
+        if backlog or requests.priorities:
+            self.wake_at = now
+
+    def _holds_back(self, now: float) -> bool:
+        """Deciding waits for the queue that ready announced, which may come in any order, and for a failing KVS."""
+        allocs, failures = self._requests.allocs, self._replies.failed_commits
+        if self._announced and allocs != self._allocs_seen:
+            self._allocs_seen = allocs
+            self._hold_until = now + _QUEUE_WAIT if allocs < self._announced else 0.0
+        if failures != self._failures_seen:
+            self._failures_seen = failures
+            self._hold_until = (
+                now + min(_LONGEST_BACK_OFF, 0.05 * 2 ** min(failures, 10)) if failures else 0.0
+            )
+        if now < self._hold_until <= now + _LONGEST_BACK_OFF:
+            self.wake_at = self._hold_until
+            return True
+        self._announced, self._hold_until = 0, 0.0
+        return False
+
+    def _carry_out(self, decisions: list[Decision]) -> None:
+        notes = [each for each in decisions if type(each) is Remember]
+        unstored = bool(notes) and not self._host.remember(notes)
+        grants = []
+        for decision in decisions:
+            if isinstance(decision, Grant):
+                grants.append(decision)
+            elif isinstance(decision, Deny):
+                self._replies.deny(decision.id, decision.note)
+            elif isinstance(decision, Cancelled):
+                self._replies.cancelled(decision.id)
+            elif isinstance(decision, Stop) and unstored:  # a restart would not know to continue it
+                self._tell(Signalled(decision.id, stop=True, ok=False))
+            elif not isinstance(decision, Remember):
+                self._signals.add(decision)
+        if grants:
+            self._replies.grant(grants)
+        self._host.decided(decisions)
+
+    def annotate(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self._replies.annotate(note)
+
+
+def _scheduling_key(resources: ResourceSet) -> SchedulingKey | None:
+    try:
+        return read_scheduling(resources)
+    except FormatError as fault:
+        log.warning("scheduling without the topology in R", why=str(fault))
+        return None

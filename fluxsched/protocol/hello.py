@@ -1,0 +1,168 @@
+"""RFC 27's hello: learns which jobs already hold resources, and what they hold."""
+
+import errno
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import structlog
+from msgspec import Raw, Struct
+
+from fluxsched.core.events import Event, Free, Restore
+from fluxsched.formats.errors import FluxschedError, FormatError
+from fluxsched.formats.idset import parse_idset
+from fluxsched.formats.jobspec import parse_jobspec
+from fluxsched.formats.resource_set import Entry, RLite, Time, read_entries
+from fluxsched.protocol import kvs
+from fluxsched.protocol.decoding import reader, salvage_id
+from fluxsched.protocol.message import Message
+from fluxsched.protocol.payloads import HelloRequest, HelloResponse, RaiseRequest
+from fluxsched.protocol.rpc import Rpc
+
+_TOPIC = "job-manager.sched-hello"
+_LOOKUPS_AT_ONCE = 256
+_DECODED_AND_CURRENT = 3  # job-info's flags
+
+log = structlog.get_logger()
+
+
+class _Execution(Struct, gc=False):
+    R_lite: list[RLite]
+    starttime: Time = 0.0
+    expiration: Time = 0.0
+
+
+class _Held(Struct, gc=False):
+    execution: _Execution
+
+
+class _Records(Struct, gc=False):
+    R: Raw
+    jobspec: Raw
+
+
+_read_hello = reader(HelloResponse)
+_read_held = reader(_Held)
+_read_records = reader(_Records)
+
+
+class Hello:
+    def __init__(
+        self, rpc: Rpc, broker: bool, tell: Callable[[Event], None], done: Callable[[], None]
+    ) -> None:
+        self._rpc, self._broker, self._tell, self._done = rpc, broker, tell, done
+        self._unread: deque[HelloResponse] = deque()
+        self._reading = 0
+        self._listed = False
+        self._has_job_info = True
+        self._restored: set[int] = set()
+        rpc.call(_TOPIC, HelloRequest(partial_ok=True), self._heard, streaming=True)
+
+    def _heard(self, response: Message) -> None:
+        if response.aux == errno.ENODATA:
+            self._listed = True
+        elif response.aux:
+            raise FluxschedError(f"the job manager refused hello: {response.error_text}")
+        else:
+            try:
+                job = _read_hello(response.payload)
+            except FormatError as fault:
+                self._give_up(salvage_id(response.payload), str(fault))
+                return
+            if job.R or not self._broker:
+                self._restore(job, job.R, job.jobspec)
+            else:
+                self._unread.append(job)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        while self._unread and self._reading < _LOOKUPS_AT_ONCE:
+            job = self._unread.popleft()
+            self._reading += 1
+            if self._has_job_info:  # only it knows a time limit that `flux update` has changed
+                wanted = {"id": job.id, "keys": ["R", "jobspec"], "flags": _DECODED_AND_CURRENT}
+                self._rpc.call("job-info.lookup", wanted, partial(self._informed, job))
+            else:
+                self._read_kvs(job)
+        if self._listed and not self._reading:
+            self._done()
+
+    def _informed(self, job: HelloResponse, response: Message) -> None:
+        self._has_job_info = self._has_job_info and response.aux != errno.ENOSYS
+        try:
+            records = None if response.aux else _read_records(response.payload)
+        except FormatError:
+            records = None
+        if records:
+            self._read(job, records.R, records.jobspec)
+        else:
+            self._read_kvs(job)
+
+    def _read_kvs(self, job: HelloResponse) -> None:
+        values: dict[str, bytes] = {}
+
+        def found(name: str, response: Message) -> None:
+            try:
+                values[name] = b"" if response.aux else kvs.found_value(response.payload)
+            except FormatError:
+                values[name] = b""
+            if len(values) == 2:
+                self._read(job, values["R"], values["jobspec"])
+
+        for name in ("R", "jobspec"):
+            self._rpc.call("kvs.lookup", kvs.lookup(job.id, name), partial(found, name))
+
+    def _read(self, job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw) -> None:
+        self._restore(job, r, jobspec)
+        self._reading -= 1
+        self._go_on()
+
+    def _restore(self, job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw) -> None:
+        try:
+            held = _read_held(r).execution
+            entries = read_entries(held.R_lite)
+            if job.free:
+                freed = parse_idset(job.free)
+                entries = [Entry(each.ranks - freed, each.cores, each.gpus) for each in entries]
+        except FormatError as fault:
+            self._give_up(job.id, str(fault) if r else "it has no R")
+            return
+        try:
+            ask = None if job.free else parse_jobspec(jobspec)  # one that has begun to free is only ending
+        except FormatError as fault:
+            log.warning(
+                "a running job's jobspec cannot be read; it keeps its resources", job=job.id, why=str(fault)
+            )
+            ask = None
+        self._restored.add(job.id)
+        self._tell(
+            Restore(
+                job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration
+            )
+        )
+
+    def _give_up(self, job: int | None, why: str) -> None:
+        """As Flux's own schedulers do: nobody knows which cores it has, so they could be given out twice."""
+        log.error("cannot tell what a running job holds, so it is ended", job=job, why=why)
+        if job is not None:
+            note = f"the scheduler could not read this job's resources: {why}"
+            self._rpc.call(
+                "job-manager.raise", RaiseRequest(job, 0, "scheduler-restart", note), lambda _: None
+            )
+
+    def reconcile(self, holds: Callable[[int], bool]) -> None:
+        """Flux drops the frees that fall between hello and ready. A second hello shows which they were."""
+        unseen, self._restored = self._restored, set()
+
+        def heard(response: Message) -> None:
+            if response.aux == errno.ENODATA:
+                for job_id in sorted(filter(holds, unseen)):
+                    self._tell(Free(job_id))
+            elif not response.aux:
+                job = _read_hello(response.payload)
+                if job.id in unseen and job.free and holds(job.id):
+                    self._tell(Free(job.id, parse_idset(job.free)))
+                unseen.discard(job.id)
+
+        if unseen and self._broker:
+            self._rpc.call(_TOPIC, HelloRequest(partial_ok=True), heard, streaming=True)

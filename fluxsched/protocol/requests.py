@@ -1,0 +1,140 @@
+"""Answers what the job manager, and anyone else on the broker, asks of the scheduler."""
+
+import errno
+from collections.abc import Callable
+
+import structlog
+
+from fluxsched.core.core import Core
+from fluxsched.core.decisions import Refused
+from fluxsched.core.events import Cancel, Expire, Free, Prioritize, Submit
+from fluxsched.core.machine import union
+from fluxsched.core.placement import Placement
+from fluxsched.formats.errors import FormatError
+from fluxsched.formats.idset import parse_idset
+from fluxsched.formats.jobspec import parse_jobspec
+from fluxsched.protocol import payloads
+from fluxsched.protocol.decoding import reader, salvage_id
+from fluxsched.protocol.message import NO_RESPONSE, ROLE_OWNER, Message
+from fluxsched.protocol.r_writer import write_r
+from fluxsched.protocol.replies import Replies
+from fluxsched.protocol.rpc import Rpc
+from fluxsched.protocol.signals import Signals
+
+_FOR_ANYONE = "sched.resource-status"
+# An error reply to one of these would stop all scheduling in Flux.
+_NEVER_REFUSED = frozenset(("sched.alloc", "sched.free", "sched.cancel", "sched.prioritize"))
+_PRIORITIES_AT_ONCE = 2000
+
+_read_alloc = reader(payloads.AllocRequest)
+_read_free = reader(payloads.FreeRequest)
+_read_freed = reader(payloads.FreedSet)
+_read_cancel = reader(payloads.CancelRequest)
+_read_prioritize = reader(payloads.PrioritizeRequest)
+_read_expiration = reader(payloads.ExpirationRequest)
+_read_feasibility = reader(payloads.FeasibilityRequest)
+
+log = structlog.get_logger()
+
+
+class Requests:
+    def __init__(self, rpc: Rpc, core: Core, replies: Replies, signals: Signals) -> None:
+        self._rpc, self._core, self._replies, self._signals = rpc, core, replies, signals
+        self.allocs = 0
+        self.unreadable = 0  # jobs that were denied before they reached the core
+        self.priorities: list[tuple[int, int]] = []  # still to be told to the core, the last first
+        self._handlers: dict[str, Callable[[Message, float], None]] = {
+            "sched.alloc": self._alloc,
+            "sched.free": self._free,
+            "sched.cancel": self._cancel,
+            "sched.prioritize": self._prioritize,
+            "sched.expiration": self._expiration,
+            "feasibility.check": self._feasibility,
+            _FOR_ANYONE: self._resource_status,
+        }
+
+    def handle(self, message: Message, now: float) -> None:
+        topic = message.topic
+        handler = self._handlers.get(topic)
+        if handler is None:
+            if not topic.endswith(".disconnect"):
+                self._answer(message, message.refuse(errno.ENOSYS, f"fluxsched has no method {topic[:100]}"))
+        elif not message.roles & ROLE_OWNER and topic != _FOR_ANYONE:
+            self._answer(message, message.refuse(errno.EPERM, "only the instance's owner may ask this"))
+        else:
+            try:
+                handler(message, now)
+            except (FormatError, Refused) as fault:
+                if topic in _NEVER_REFUSED:
+                    log.warning("ignored a bad request", topic=topic, why=str(fault))
+                else:
+                    self._answer(message, message.refuse(errno.EINVAL, str(fault)))
+
+    def _answer(self, request: Message, response: Message) -> None:
+        if not request.flags & NO_RESPONSE:
+            self._rpc.outbox.append(response)
+
+    def _alloc(self, message: Message, now: float) -> None:
+        self.allocs += 1
+        try:
+            alloc = _read_alloc(message.payload)
+            ask = parse_jobspec(alloc.jobspec)
+        except FormatError as fault:
+            job = salvage_id(message.payload)
+            if job is None or job in self._core.books.running or self._core.books.waiting.get(job):
+                raise
+            self.unreadable += 1
+            self._replies.expect(job, message)
+            self._replies.deny(job, str(fault))
+            return
+        submitted = now if alloc.t_submit is None else alloc.t_submit
+        self._core.apply(Submit(alloc.id, ask, alloc.userid, alloc.priority, submitted), now)
+        self._replies.expect(alloc.id, message)
+
+    def _free(self, message: Message, now: float) -> None:
+        free = _read_free(message.payload)
+        if free.id in self._replies.committing:
+            raise Refused(f"job {free.id} has not been granted anything yet")
+        ranks = None
+        if not free.final:
+            ranks = union(parse_idset(entry.rank) for entry in _read_freed(free.R).execution.R_lite)
+        self._core.apply(Free(free.id, ranks), now)
+        if free.id not in self._core.books.running:
+            self._signals.ended(free.id)
+
+    def _cancel(self, message: Message, now: float) -> None:
+        job = _read_cancel(message.payload).id
+        if job in self._replies.committing:
+            self._replies.committing[job] = True
+        else:
+            self._core.apply(Cancel(job), now)
+
+    def _prioritize(self, message: Message, now: float) -> None:
+        self.priorities = _read_prioritize(message.payload).jobs[::-1]
+        self.prioritize_some(now)
+
+    def prioritize_some(self, now: float) -> None:
+        """One message may carry the whole queue, so it is taken in slices."""
+        some = self.priorities[: -_PRIORITIES_AT_ONCE - 1 : -1]
+        del self.priorities[-_PRIORITIES_AT_ONCE:]
+        self._core.apply(Prioritize(some), now)
+
+    def _expiration(self, message: Message, now: float) -> None:
+        wish = _read_expiration(message.payload)
+        self._core.apply(Expire(wish.id, wish.expiration), now)
+        self._answer(message, message.reply())
+
+    def _feasibility(self, message: Message, now: float) -> None:
+        ask = parse_jobspec(_read_feasibility(message.payload).jobspec)
+        refusal = self._core.books.shapes.peek(ask.request).refusal
+        self._answer(message, message.refuse(errno.EOVERFLOW, refusal) if refusal else message.reply())
+
+    def _resource_status(self, message: Message, now: float) -> None:
+        machine = self._core.machine
+        present = Placement(machine.present, {})
+        busy = machine.minus(present, self._core.books.board.view.available(present))
+        sets = [
+            write_r(machine, each, expiration=machine.expiration, local_properties=True)
+            for each in (present, busy, Placement(machine.down, {}))
+        ]
+        self._answer(message, message.reply(payloads.ResourceStatusResponse(*sets)))

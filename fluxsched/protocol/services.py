@@ -1,0 +1,71 @@
+"""Claims the `sched` and `feasibility` services on a Flux broker, unloading Flux's own scheduler if asked."""
+
+import errno
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from fluxsched.formats.errors import FluxschedError
+from fluxsched.protocol.decoding import reader
+from fluxsched.protocol.message import Message
+from fluxsched.protocol.rpc import Rpc
+
+_SERVICES = ("sched", "feasibility")
+
+
+class Taken(FluxschedError):
+    """Another scheduler has the place."""
+
+
+class _Module(Struct):
+    name: str
+    services: list[str] = []
+
+
+class _Modules(Struct):
+    mods: list[_Module] = []
+
+
+_read_modules = reader(_Modules)
+
+
+def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
+    def add(services: tuple[str, ...]) -> None:
+        def added(response: Message) -> None:
+            if response.aux == errno.EEXIST:
+                remedy = (
+                    "stop the daemon that has it" if replace else "add --replace to unload it, or stop it"
+                )
+                raise Taken(f"another scheduler has Flux's {services[0]} service: {remedy}")
+            if response.aux:
+                raise FluxschedError(
+                    f"Flux refused the {services[0]} service ({response.error_text}): run as the instance's owner"
+                )
+            add(services[1:])
+
+        if services:
+            rpc.call("service.add", {"service": services[0]}, added)
+        else:
+            done()
+
+    def remove(names: list[str]) -> None:
+        def removed(response: Message) -> None:
+            if response.aux not in (0, errno.ENOENT):
+                raise FluxschedError(f"cannot unload the module {names[0]}: {response.error_text}")
+            remove(names[1:])
+
+        if names:
+            rpc.call("module.remove", {"name": names[0], "cancel": False}, removed)
+        else:
+            add(_SERVICES)
+
+    def listed(response: Message) -> None:
+        modules = [] if response.aux else _read_modules(response.payload).mods
+        serving = [each.name for each in modules if {each.name, *each.services}.intersection(_SERVICES)]
+        # Fluxion's resource module serves neither, but holds the one acquire. It goes after those that use it.
+        remove(serving + [each.name for each in modules if each.name == "sched-fluxion-resource"])
+
+    if replace:
+        rpc.call("module.list", None, listed)
+    else:
+        add(_SERVICES)
