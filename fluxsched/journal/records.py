@@ -55,7 +55,7 @@ def plain(value: object) -> Any:
 
 
 def typed(value: Any, kind: Any) -> Any:
-    return msgspec.convert(value, kind, builtin_types=_KEPT, dec_hook=_as_bitmap)
+    return msgspec.convert(value, kind, builtin_types=(bytes,), dec_hook=_as_bitmap)
 
 
 def _as_bitmap(kind: type[T], value: Any) -> T:

@@ -17,8 +17,9 @@ from fluxsched.replay.trace import Trace
 
 try:
     import numpy as np
+    from matplotlib import colormaps
     from matplotlib.collections import PolyCollection
-    from matplotlib.colors import LogNorm
+    from matplotlib.colors import ListedColormap, LogNorm
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 except ImportError:
@@ -28,6 +29,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 _BINS = 150
 _GANTT_JOBS = 600
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # told apart by the colour-blind too
+_SHADES = ListedColormap(colormaps["YlGnBu"](np.linspace(0.3, 1, 16)))  # none too pale for a white page
 _WAIT_TICKS = (1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, 60 * 86400)
 
 
@@ -137,7 +139,7 @@ def _draw_gantts(
         jobs = PolyCollection(
             boxes,
             array=waits,
-            cmap="viridis_r",
+            cmap=_SHADES,
             norm=LogNorm(1, longest),
             edgecolor="white",
             linewidth=0.3 if high - low < 512 else 0,
