@@ -53,6 +53,11 @@ class Board:
             self.with_shares -= 1
         return tenure
 
+    def held(self, ranks: BitMap) -> Placement:
+        """All that is not free on these nodes."""
+        nodes = Placement(ranks, {})
+        return self.machine.minus(nodes, self.view.available(nodes))
+
     def countable(self, idle: int) -> bool:
         """Whether counts of nodes tell the whole future: jobs hold only whole nodes, and all of those are up."""
         return (

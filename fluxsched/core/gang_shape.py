@@ -69,7 +69,7 @@ class GangShape(Shape):
         self._oldest = oldest
         self._has_choice = len(members) > terms.min and len(self.classes) > 1
         self._needs: dict[Selection, tuple[list[AnyNeed], int]] = {}
-        self._matching = union(shape.matching for _, shape, _ in self.classes)
+        self.matching = union(shape.matching for _, shape, _ in self.classes)
         self.needs = self._needs_of(oldest)[0]
         self.eligible = union(
             [*(shape.eligible for _, shape, _ in self.classes), *(need.eligible for need in self.needs)]
@@ -88,8 +88,8 @@ class GangShape(Shape):
             self.refusal = str(fault)
             return
         if self.never_fits(machine.present):
-            constrained = len(self._matching) < len(machine.present)
-            self.refusal = explain(machine, self.needs, self._matching, self.within, constrained)
+            constrained = len(self.matching) < len(machine.present)
+            self.refusal = explain(machine, self.needs, self.matching, self.within, constrained)
             if floor := terms.floor:
                 self.refusal += f"; that counts its floor of {amounts(floor.cores, floor.gpus, floor.memory)}"
 
@@ -139,7 +139,7 @@ class GangShape(Shape):
             if self.terms.floor:
                 size = size_of(needs)
                 needs += fillers(
-                    self.machine, self.terms.floor, (size.cores, size.gpus, size.memory), self._matching
+                    self.machine, self.terms.floor, (size.cores, size.gpus, size.memory), self.matching
                 )
             if len(self._needs) > _MOST_SELECTIONS:
                 self._needs.clear()

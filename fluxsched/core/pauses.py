@@ -39,7 +39,7 @@ class Pauses:
         ]
         return min(deadlines, default=inf)
 
-    def state(self, job: int) -> str:
+    def state(self, job: int) -> Literal["running", "pausing", "paused", "resuming"]:
         if job in self.paused:
             return self.paused[job].state
         return "pausing" if job in self.leaving and self.leaving[job].deadline < inf else "running"

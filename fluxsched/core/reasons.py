@@ -32,13 +32,13 @@ def gang_reason(gang: Gang, numbers: bool) -> str:
     )
 
 
-def plain_reason(core: Core, job: Job) -> str:
-    """True of any job, without numbers and without looking at the machine."""
+def plain_reason(core: Core, job: Job, numbers: bool = False) -> str:
+    """True of any job, without looking at the machine."""
     group = group_of(core, job)
     if group is None:
         gang = core.gangs.of(job)
         assert gang
-        return gang_reason(gang, numbers=False)
+        return gang_reason(gang, numbers)
     lane = core.books.planner.queue.lanes.get(group.shape)
     return DOWN if lane and lane.aside else BUSY
 

@@ -29,7 +29,8 @@ class Shape:
         self.machine = machine
         self.steps = steps
         self.guest = guest  # the user, where an advance reservation names them
-        self.eligible = NO_RANKS
+        self.matching = NO_RANKS  # the nodes that meet its constraints
+        self.eligible = NO_RANKS  # those of them that are large enough
         self.needs: list[AnyNeed] = []
         self.size = Size()
         self.nodes = 0  # where it asks for just so many whole nodes, and any of the machine's will do
@@ -82,7 +83,6 @@ class JobShape(Shape):
         self.siting = siting
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
-        self.matching = NO_RANKS
         self.within: Groups | None = None
         self.only: Need | None = None  # its one need, where that says all
         self._near = BitMap(siting.near) if siting.near else None
@@ -183,9 +183,9 @@ class Shapes:
             shape = self._known[key] = JobShape(self._machine, self._steps, request, siting)
         return shape
 
-    def peek(self, request: Request) -> JobShape:
+    def peek(self, request: Request, siting: Siting = NO_SITING) -> JobShape:
         """A shape that is true to the machine now, for a question that must change nothing."""
-        return JobShape(self._machine, self._steps, request, NO_SITING)
+        return JobShape(self._machine, self._steps, request, siting)
 
     @property
     def crowded(self) -> bool:

@@ -131,8 +131,7 @@ class Requests:
 
     def _resource_status(self, message: Message, now: float) -> None:
         machine = self._core.machine
-        present = Placement(machine.present, {})
-        busy = machine.minus(present, self._core.books.board.view.available(present))
+        present, busy = Placement(machine.present, {}), self._core.books.board.held(machine.present)
         sets = [
             write_r(machine, each, expiration=machine.expiration, local_properties=True)
             for each in (present, busy, Placement(machine.down, {}))

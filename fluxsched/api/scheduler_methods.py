@@ -1,0 +1,183 @@
+"""Serves the scheduler's methods."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from itertools import chain, count, islice
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from fluxsched.api import messages as api
+from fluxsched.api import scheduler_messages as wire
+from fluxsched.api import scheduler_views as views
+from fluxsched.api.rpc import ApiError, Caller, Code, Handlers
+from fluxsched.core import events
+from fluxsched.core.annotations import claim_time, estimates
+from fluxsched.core.books import Holding, Job
+from fluxsched.core.core import Core
+from fluxsched.core.forecast import Slices
+from fluxsched.core.why import explain_wait
+from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.targets import select_targets
+
+T = TypeVar("T")
+
+_SLICE = 0.001
+_RECORDS_A_SLICE = 500
+_TRIES = 5
+
+
+class Scheduler(Protocol):
+    @property
+    def core(self) -> Core | None: ...
+
+    def tell(self, event: events.Event) -> bool:
+        """Returns whether what the event stored is on disk."""
+
+
+class SchedulerMethods:
+    def __init__(self, scheduler: Scheduler, manager_record: Callable[[int], api.Job] | None = None) -> None:
+        """`manager_record` finds jobs that the embedded manager has and the scheduler has not, such as held ones."""
+        self._scheduler = scheduler
+        self._manager_record = manager_record
+        self._looking_ahead = asyncio.Lock()  # one copy of the board at a time
+
+    def handlers(self) -> Handlers:
+        """Without an embedded manager, they include its reading methods."""
+        methods = wire.METHODS if self._manager_record else [*wire.METHODS, api.JOB, api.JOBS, api.RESOURCES]
+        return {method: getattr(self, method.name) for method in methods}
+
+    @property
+    def _core(self) -> Core:
+        if (core := self._scheduler.core) is None:
+            raise ApiError(Code.WRONG_STATE, "the scheduler is not connected to its job manager; see its log")
+        return core
+
+    def _find(self, job_id: int) -> Job | Holding:
+        books = self._core.books
+        if (job := books.waiting.get(job_id) or books.running.get(job_id)) is None:
+            raise ApiError(
+                Code.NOT_FOUND, f"job {job_id} neither runs nor waits for resources: it has ended, or is held"
+            )
+        return job
+
+    async def _in_slices(self, begin: Callable[[Core], Slices[T]]) -> T:
+        """Begins again if the machine changes meanwhile, and in the end does the work in one go."""
+        async with self._looking_ahead:
+            for tries in count(1):
+                core = self._core
+                epoch, work, began = core.epoch, begin(core), time.perf_counter()
+                while core.epoch == epoch:
+                    try:
+                        next(work)
+                    except StopIteration as done:
+                        result: T = done.value
+                        return result
+                    if tries < _TRIES and time.perf_counter() - began > _SLICE:
+                        await asyncio.sleep(0)
+                        began = time.perf_counter()
+        raise AssertionError
+
+    def job(self, caller: Caller, wish: api.JobRef) -> api.Job:
+        return views.job_record(self._core, self._find(wish.id))
+
+    async def jobs(self, caller: Caller, wish: api.JobFilter) -> api.Jobs:
+        core, records = self._core, []
+        known: Iterable[Job | Holding] = chain(list(core.books.running.values()), core.books.waiting)
+        for seen, job in enumerate(known, 1):
+            current = isinstance(job, Holding) or core.books.waiting.get(job.id) is job
+            if current and wish.user in (None, job.user):
+                records.append(views.job_record(core, job))
+            if seen % _RECORDS_A_SLICE == 0:
+                await asyncio.sleep(0)
+        return api.Jobs(sorted(records, key=lambda record: record.id))
+
+    def resources(self, caller: Caller, wish: api.Nothing) -> api.Resources:
+        return views.resources(self._core)
+
+    def status(self, caller: Caller, wish: api.Nothing) -> wire.Status:
+        return views.status(self._core)
+
+    def graph(self, caller: Caller, wish: wire.GraphWish) -> wire.Graph:
+        machine = self._core.machine
+        ranks = (
+            select_targets(wish.targets, machine.ranks, machine.hosts) if wish.targets else machine.present
+        )
+        return views.graph(self._core, ranks, wish.limit)
+
+    def gangs(self, caller: Caller, wish: api.Nothing) -> wire.Gangs:
+        core = self._core
+        return wire.Gangs([views.gang_record(core, gang, time.time()) for gang in core.gangs.all.values()])
+
+    async def why(self, caller: Caller, wish: wire.AnyJob) -> wire.Why:
+        return await self._in_slices(lambda core: self._why(core, wish.id))
+
+    def _why(self, core: Core, job_id: int) -> Slices[wire.Why]:
+        if self._manager_record and not (core.books.waiting.get(job_id) or job_id in core.books.running):
+            record = self._manager_record(job_id)
+            return wire.Why(job_id, record.state, record.reason_pending or record.note)
+        job = self._find(job_id)
+        if isinstance(job, Holding):
+            pauses = core.preemption.pauses
+            told = pauses.paused.get(job_id) or pauses.leaving.get(job_id)
+            return wire.Why(
+                job_id, views.state_of(core, job), (told.note or "paused by hand") if told else ""
+            )
+        account = yield from explain_wait(core, job, time.time())
+        return msgspec.convert({"id": job_id, "state": "pending", **msgspec.to_builtins(account)}, wire.Why)
+
+    async def plan(self, caller: Caller, wish: wire.PlanWish) -> wire.Plan:
+        now = time.time()
+        lined_up = await self._in_slices(lambda core: estimates(core, now))
+        core = self._core
+        running = core.books.running
+        holdings = islice(
+            (running[holder] for _, holder, _ in core.books.board.by_end if holder in running), wish.limit
+        )
+        claims = [(claim.group, claim_time(core, claim)) for claim in core.preemption.claims.values()]
+        waiting = [*claims, *(each for each in lined_up if each[0].queued)][: wish.limit]
+        return wire.Plan(
+            now,
+            [views.planned_running(core, holding) for holding in holdings],
+            [views.planned_waiting(group, start) for group, start in waiting],
+            views.reservations(core),
+        )
+
+    def reservations(self, caller: Caller, wish: api.Nothing) -> wire.Reservations:
+        return wire.Reservations(views.reservations(self._core))
+
+    def reserve(self, caller: Caller, wish: wire.Reserve) -> wire.Reservation:
+        core = self._core
+        if (wish.end is None) == (wish.duration is None):
+            raise ApiError(Code.INVALID_PARAMS, "a reservation needs either an end or a duration")
+        start = time.time() if wish.start is None else wish.start
+        end = start + parse_duration(wish.duration) if wish.end is None else wish.end
+        ranks = select_targets(wish.targets, core.machine.ranks, core.machine.hosts) if wish.targets else None
+        taken = core.books.board.calendar.reservations
+        name = wish.name or next(name for number in count(1) if (name := f"r{number}") not in taken)
+        if not self._scheduler.tell(events.Reserve(name, start, end, ranks, wish.nodes, tuple(wish.users))):
+            self._scheduler.tell(events.Unreserve(name))
+            raise ApiError(
+                Code.STORAGE, "the reservation could not be stored, so it was not made: free some disk space"
+            )
+        return views.reservation(core, core.books.board.calendar.reservations[name])
+
+    def unreserve(self, caller: Caller, wish: wire.ReservationRef) -> api.Done:
+        if not self._scheduler.tell(events.Unreserve(wish.name)):
+            raise ApiError(
+                Code.STORAGE,
+                "the deletion could not be stored, so a restart may undo it: free some disk space",
+            )
+        return api.Done()
+
+    def pause(self, caller: Caller, wish: wire.AnyJob) -> api.Done:
+        if not self._scheduler.tell(events.Pause(self._find(wish.id).id)):
+            raise ApiError(
+                Code.STORAGE, "the pause could not be stored, so the job runs on: free some disk space"
+            )
+        return api.Done()
+
+    def resume(self, caller: Caller, wish: wire.AnyJob) -> api.Done:
+        self._scheduler.tell(events.Resume(self._find(wish.id).id))
+        return api.Done()
