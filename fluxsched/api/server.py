@@ -18,6 +18,7 @@ from msgspec import Raw, Struct
 
 from fluxsched.api.rpc import MAX_BATCH, ApiError, Code, Handler, Handlers, Later, decoder, encode
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
+from fluxsched.formats.targets import NoSuchTarget
 
 MAX_OPEN_REQUESTS = 100_000
 MAX_UNREAD = 32 * 2**20
@@ -274,6 +275,8 @@ class Connection:
 def _as_api_error(fault: Exception) -> ApiError:
     if isinstance(fault, ApiError):
         return fault
+    if isinstance(fault, NoSuchTarget):
+        return ApiError(Code.NOT_FOUND, str(fault))
     if isinstance(fault, FluxschedError):
         return ApiError(Code.INVALID_PARAMS if isinstance(fault, FormatError) else Code.REFUSED, str(fault))
     log.error("a request failed", exc_info=fault)

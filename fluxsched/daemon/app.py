@@ -33,6 +33,7 @@ from fluxsched.protocol.link import Link
 if TYPE_CHECKING:
     from fluxsched.api.zmq_sockets import Router
     from fluxsched.daemon.scheduler import SchedulerService
+    from fluxsched.manager.methods import ManagerMethods
     from fluxsched.manager.service import ManagerService
 
 _HANDSHAKE_PATIENCE = 10.0
@@ -127,10 +128,9 @@ class Daemon:
         options, api = self.options, self.config.api
         outside = options.flux or options.connect
         server.add(dict.fromkeys(messages.METHODS, _not_the_manager))
+        manager_methods = None if outside else self._make_manager(server, parts)
         if not options.bind:
-            self._make_scheduler(server)
-        if not outside:
-            self._make_manager(server, parts)
+            self._make_scheduler(server, manager_methods)
         if api.listen:
             from fluxsched.api.zmq_listener import ZmqListener
 
@@ -151,7 +151,9 @@ class Daemon:
         listener = UnixListener(server, options.state_dir / SOCKET_NAME, api.mode, api.group_id)
         self._spawn(self._answer_clients(parts.enter_context(closing(listener))))
 
-    def _make_scheduler(self, server: Server) -> None:
+    def _make_scheduler(self, server: Server, manager: "ManagerMethods | None") -> None:
+        from fluxsched.api.scheduler_messages import PAUSE
+        from fluxsched.api.scheduler_methods import SchedulerMethods
         from fluxsched.daemon.scheduler import SchedulerService
 
         config, path = self.config, self.options.config
@@ -159,8 +161,12 @@ class Daemon:
         self.scheduler = SchedulerService(
             self.options.state_dir, config.scheduler, overlay=overlay, journal=config.journal.enabled
         )
+        methods = SchedulerMethods(self.scheduler, manager.record if manager else None)
+        server.add(methods.handlers())
+        if manager:
+            server.add({PAUSE: partial(manager.pause, methods.pause)})
 
-    def _make_manager(self, server: Server, parts: ExitStack) -> None:
+    def _make_manager(self, server: Server, parts: ExitStack) -> "ManagerMethods":
         from fluxsched.manager.methods import ManagerMethods
         from fluxsched.manager.service import ManagerService
         from fluxsched.manager.store import FILE_NAME, Store
@@ -171,7 +177,9 @@ class Daemon:
         self.manager = ManagerService(server, store, resources, self.config.manager, options.reset_resources)
         parts.callback(self.manager.close)
         self._spawn(self.manager.run())
-        server.add(ManagerMethods(self.manager).handlers())
+        methods = ManagerMethods(self.manager)
+        server.add(methods.handlers())
+        return methods
 
     def _connector(self) -> Callable[[], Awaitable[Link]]:
         if self.manager:

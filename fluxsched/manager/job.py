@@ -10,9 +10,9 @@ from msgspec import Raw, Struct
 
 from fluxsched.api.messages import Job
 from fluxsched.formats.attributes import MAX_NAME
-from fluxsched.formats.idset import parse_mask, parse_runs
+from fluxsched.formats.idset import parse_idset, parse_mask, parse_runs
 from fluxsched.formats.request import Vertex
-from fluxsched.formats.resource_set import R
+from fluxsched.formats.resource_set import Entry, R, merge_entries
 
 GangKey = tuple[int, str]
 
@@ -62,6 +62,16 @@ def granted_totals(granted: R) -> Totals:
         cores += size * parse_mask(entry.children.core).bit_count()
         gpus += size * parse_mask(entry.children.gpu).bit_count()
     return Totals(nodes, cores, gpus)
+
+
+def union(granted: Iterable[R]) -> list[Entry]:
+    """All that these hold together. Jobs that share nodes are joined first, which is the cheap way."""
+    masks: dict[str, tuple[int, int]] = {}
+    for each in granted:
+        for entry in each.execution.R_lite:
+            cores, gpus = masks.get(entry.rank, (0, 0))
+            masks[entry.rank] = cores | parse_mask(entry.children.core), gpus | parse_mask(entry.children.gpu)
+    return merge_entries(Entry(parse_idset(ranks), *ids) for ranks, ids in masks.items())
 
 
 def least_totals(vertices: tuple[Vertex, ...], smallest_node: Totals) -> Totals:

@@ -41,6 +41,13 @@ def wrong_state(record: Job, remedy: str) -> ApiError:
     return ApiError(Code.WRONG_STATE, f"job {record.id} is {record.state}: {remedy}")
 
 
+def check_pausable(job: StoredJob) -> None:
+    if job.record.R is None or job.record.notice:
+        raise wrong_state(job.record, "it holds no resources, or is giving them up")
+    if not job.has_holder:
+        raise wrong_state(job.record, "only a job with a holder, such as `fluxsched run`, can be paused")
+
+
 class Manager:
     def __init__(
         self, resources: ResourceSet, settings: ManagerSettings, saved: Saved, now: float, reset: bool = False
@@ -245,12 +252,8 @@ class Manager:
         self.books.changed(job)
 
     def pause(self, job: StoredJob) -> None:
-        record = job.record
-        if record.notice:
-            raise wrong_state(record, "it is giving up its resources")
-        if not job.has_holder:
-            raise wrong_state(record, "it has no holder that could pause it")
-        if record.state in ("running", "resuming"):
+        check_pausable(job)
+        if job.record.state in ("running", "resuming"):
             self._ask_holder(job, "pausing")
 
     def resume(self, job: StoredJob, now: float) -> None:

@@ -8,14 +8,15 @@ from pyroaring import BitMap
 
 from fluxsched.api import messages as api
 from fluxsched.api.messages import FINISHED, Job
-from fluxsched.api.rpc import ApiError, Caller, Code, Handlers, Later
+from fluxsched.api.rpc import ApiError, Caller, Code, Handler, Handlers, Later
+from fluxsched.api.scheduler_messages import AnyJob
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.idset import format_idset
-from fluxsched.formats.resource_set import ResourceSet, read_entries
+from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.manager import scaling
 from fluxsched.manager.draft import Draft
-from fluxsched.manager.job import StoredJob
-from fluxsched.manager.manager import Manager, wrong_state
+from fluxsched.manager.job import StoredJob, union
+from fluxsched.manager.manager import Manager, check_pausable, wrong_state
 from fluxsched.manager.service import ManagerService
 
 _MOST_REMEMBERED = 10_000
@@ -232,7 +233,15 @@ class ManagerMethods:
             self._attach(caller, self._manager.books.jobs[job_id], tie=True)
         return scaled
 
+    def pause(self, scheduler_pause: Handler[AnyJob, api.Done], caller: Caller, wish: AnyJob) -> object:
+        """Refuse at once what the scheduler would learn only from its signal."""
+        check_pausable(self._find(wish.id))
+        return scheduler_pause(caller, wish)
+
     # Reading
+
+    def record(self, job_id: int) -> Job:
+        return self._find(job_id).record
 
     def job(self, caller: Caller, ref: api.JobRef) -> Job:
         return self._find(ref.id).record
@@ -267,8 +276,7 @@ class ManagerMethods:
 
     def resources(self, caller: Caller, _: object) -> api.Resources:
         targets = self._manager.targets
-        granted = [job.record.R for job in self._manager.books.jobs.values() if job.record.R]
-        entries = read_entries(item for each in granted for item in each.execution.R_lite)
+        entries = union(job.record.R for job in self._manager.books.jobs.values() if job.record.R)
         busy = BitMap.union(BitMap(), BitMap(), *(entry.ranks for entry in entries))
         return api.Resources(
             format_idset(targets.up),

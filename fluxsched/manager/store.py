@@ -132,7 +132,7 @@ class Store:
             ) from None
 
     def job(self, job_id: int) -> StoredJob | None:
-        return next(iter(self._select("WHERE id = ?", job_id)), None)
+        return next(iter(self._select("WHERE id = ?", job_id)), None) if job_id < 2**63 else None
 
     def keyed(self, user: int, key: str) -> StoredJob | None:
         return next(iter(self._select("WHERE user = ? AND key = ?", user, key)), None)

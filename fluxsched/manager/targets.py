@@ -3,11 +3,10 @@
 from msgspec import Struct, field
 from pyroaring import BitMap
 
-from fluxsched.api.rpc import ApiError, Code
-from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.hostlist import expand_hostlist
 from fluxsched.formats.idset import format_idset, parse_idset
 from fluxsched.formats.resource_set import R, ResourceSet, read_entries
+from fluxsched.formats.targets import select_targets
 from fluxsched.manager.job import Totals
 
 
@@ -71,21 +70,7 @@ class Targets:
         )
 
     def select(self, text: str) -> BitMap:
-        """The targets of an idset or a hostlist, every one of which must exist."""
-        known = self.resources.ranks
-        if not text.strip("[]"):
-            raise FormatError("no targets are named: give an idset such as 0-3, or host names")
-        if text.lstrip("[")[0] in "0123456789-," and not any(map(str.isalpha, text)):
-            ranks = parse_idset(text)
-            unknown = format_idset(ranks - known)
-        else:
-            ranks = self.resources.hosts.ranks(text)
-            found = set(expand_hostlist(self.resources.hosts.hostlist(ranks)))
-            unknown = next((name for name in expand_hostlist(text) if name not in found), "")
-        if unknown:
-            have = f"{quoted(format_idset(known))} on {quoted(self.resources.hosts.hostlist(known))}"
-            raise ApiError(Code.NOT_FOUND, f"there is no target {quoted(unknown)}; there are {have}")
-        return ranks
+        return select_targets(text, self.resources.ranks, self.resources.hosts)
 
     def drain(self, ranks: BitMap, reason: str) -> None:
         self._unmark(ranks)

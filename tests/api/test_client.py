@@ -145,6 +145,17 @@ def test_a_lease_pauses_and_resumes(client):
         assert client.job(low.id).state == "running"
 
 
+def test_the_schedulers_methods_know_the_managers_jobs(daemon, client):
+    held, bare = client.submit(make_jobspec(), hold=True), client.wait(client.submit(make_jobspec()), 20).id
+    with closing(daemon.wire()) as wire, client.allocate() as lease:
+        assert "it is held" in wire.call("why", id=held).values()
+        assert "only a job with a holder" in wire.call("pause", id=bare)["message"]
+        for order in ("pause", "resume"):
+            assert wire.call(order, id=lease.id) == {}
+            assert lease.next_event(20).kind == order
+            lease.confirm()
+
+
 def test_a_lease_hibernates_and_starts_again(client):
     with client.allocate(yielding("hibernate", **EVERYTHING), priority=1) as low:
         high = client.submit(make_jobspec())

@@ -110,6 +110,7 @@ def test_a_manager_and_a_scheduler_outlive_each_other(tmp_path_factory):
         first = client.allocate(nodes=3, exclusive=True, timeout=20)
         with closing(scheduler.wire()) as wire:
             assert "outside job manager" in wire.call("submit", jobspec=make_jobspec())["message"]
+            assert wire.call("resources")["busy"] == "0-2"
         scheduler.kill()
         second = client.submit(make_jobspec(nodes=1, exclusive=True))
         scheduler.start()
