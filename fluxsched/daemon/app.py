@@ -199,6 +199,8 @@ class Daemon:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.manager.scheduling.wait(), _HANDSHAKE_PATIENCE)
         await listener.start()
+        if self.scheduler:  # a start that fails says only why
+            await self.scheduler.ready.wait()
         log.info(
             "serving", socket=str(self.options.state_dir / SOCKET_NAME), policy=self.config.scheduler.policy
         )
