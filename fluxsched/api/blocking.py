@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
@@ -25,6 +26,8 @@ T = TypeVar("T")
 def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
     """One for each process, since a thread does not survive a fork."""
     loop = asyncio.new_event_loop()
+    finalizing = sys.is_finalizing  # a client that is still open at exit is nothing to complain of
+    loop.set_exception_handler(lambda _, what: finalizing() or loop.default_exception_handler(what))
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are for the caller
     try:
         threading.Thread(target=loop.run_forever, name="fluxsched-client", daemon=True).start()

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -181,6 +183,13 @@ async def test_many_asyncio_leases_never_share_a_core(daemon):
     async with AsyncClient(daemon.state) as client:
         await asyncio.wait_for(asyncio.gather(*(work(client) for _ in range(100))), 30)
         assert await client.jobs() == []
+
+
+def test_a_program_that_exits_with_an_open_lease_is_quiet_and_leaks_nothing(daemon, client):
+    program = "import sys, fluxsched.client as c; lease = c.Client(sys.argv[1]).allocate(); print(lease.id)"
+    done = subprocess.run([sys.executable, "-c", program, daemon.state], capture_output=True, timeout=20)
+    assert done.stderr == b""
+    until(lambda: client.job(int(done.stdout)).cause == "disconnect")
 
 
 def test_no_daemon_is_an_error_with_the_remedy(tmp_path):
