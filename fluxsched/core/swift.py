@@ -2,7 +2,8 @@
 
 A young job has no reservation, so a wide one seldom starts before it is overdue. Hence the age limit
 is lower for wide jobs, which then still have to wait for the machine to drain, and very low for
-brief jobs, for which any wait is many times their run.
+brief jobs, for which any wait is many times their run. It also follows the longest wait so far, so that
+a machine on which nobody waits long does not start to keep jobs waiting for days.
 """
 
 import math
@@ -11,8 +12,9 @@ from typing import Any
 from fluxsched.core.orders import QueuedJob
 
 _DAY = 86400.0
-_NARROW_AGE_LIMIT = 2 * _DAY
-_WIDEST_AGE_LIMIT = _DAY / 2
+_LEAST_PATIENCE = 4 * 3600.0  # patience is the age limit of the narrowest job
+_MOST_PATIENCE = 2 * _DAY
+_WIDEST_SHARE = 0.25  # of the patience
 _BRIEF = 900.0
 _BRIEF_AGE_LIMIT = 600.0
 _NO_LIMIT = _DAY  # what a job without a time limit is taken to ask for
@@ -25,6 +27,8 @@ class Swift:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         """`state` is what `state()` gave."""
         self._widest: list[int] = list(state["widest"]) if state else [1, 1, 1]  # nodes, cores, GPUs
+        self._clock: float = state["clock"] if state else 0.0  # the latest submission
+        self._longest_wait: float = state["longest_wait"] if state else 0.0
         # By user and time limit, least recent first: the logarithm of the share of the limit that is used.
         self._habits: dict[tuple[int, float], float] = {
             (user, limit): used for user, limit, used in (state["habits"] if state else ())
@@ -43,6 +47,7 @@ class Swift:
 
     def age_limit(self, job: QueuedJob) -> float:
         """Seconds after its submission at which the job is overdue."""
+        self._clock = max(self._clock, job.submitted)
         nodes, cores, gpus = self._widest
         if job.nodes > nodes or job.cores > cores or job.gpus > gpus:
             self._widest = [max(nodes, job.nodes), max(cores, job.cores), max(gpus, job.gpus)]
@@ -50,10 +55,12 @@ class Swift:
         if job.time_limit <= _BRIEF:
             return _BRIEF_AGE_LIMIT
         width = max(job.nodes / nodes, job.cores / cores, job.gpus / gpus)
-        return _NARROW_AGE_LIMIT - width * (_NARROW_AGE_LIMIT - _WIDEST_AGE_LIMIT)
+        patience = min(_LEAST_PATIENCE + self._longest_wait, _MOST_PATIENCE)
+        return patience * (1 - width * (1 - _WIDEST_SHARE))
 
     def observe(self, job: QueuedJob, ran: float) -> None:
         """The job has ended after running this long. It counts as much as all of the user's earlier ones."""
+        self._longest_wait = max(self._longest_wait, self._clock - job.submitted - ran)
         habits, limit = self._habits, _limit(job)
         used = math.log(max(ran, _SHORTEST) / limit)
         for key in (job.user, limit), (job.user, _ANY_LIMIT):
@@ -62,7 +69,12 @@ class Swift:
             self._habits = dict(list(habits.items())[_MOST_HABITS // 4 :])
 
     def state(self) -> dict[str, Any]:
-        return {"widest": list(self._widest), "habits": [[*key, used] for key, used in self._habits.items()]}
+        return {
+            "widest": list(self._widest),
+            "clock": self._clock,
+            "longest_wait": self._longest_wait,
+            "habits": [[*key, used] for key, used in self._habits.items()],
+        }
 
 
 def _limit(job: QueuedJob) -> float:

@@ -5,8 +5,8 @@ from fluxsched.core.orders import QueuedJob
 from fluxsched.core.swift import Swift
 
 
-def job(limit=3600.0, cores=1, user=1, gpus=0):
-    return QueuedJob(1, user, 16, 0.0, limit, 0, cores, gpus, "")
+def job(limit=3600.0, cores=1, user=1, gpus=0, submitted=0.0):
+    return QueuedJob(1, user, 16, submitted, limit, 0, cores, gpus, "")
 
 
 def test_short_and_narrow_jobs_rank_first():
@@ -38,9 +38,20 @@ def test_wide_jobs_and_brief_jobs_are_overdue_sooner():
     assert swift.age_limit(job(gpus=8)) == widest
 
 
+def test_the_age_limit_rises_with_the_waits_on_this_machine_up_to_two_days():
+    swift = Swift()
+    limits = [swift.age_limit(job(cores=1000))]
+    for now in (1e4, 1e5, 1e7):
+        swift.age_limit(job(submitted=now))
+        swift.observe(job(submitted=0.0), 100)
+        limits.append(swift.age_limit(job(cores=1000)))
+    assert limits == sorted(set(limits))
+    assert 86400 < swift.age_limit(job()) <= 2 * 86400
+
+
 def test_the_state_is_bounded_plain_data_that_restores_the_same_answers():
     swift = Swift()
-    swift.age_limit(job(cores=64))
+    swift.age_limit(job(cores=64, submitted=5000.0))
     for user in range(20_000):
         swift.observe(job(user=user), user % 3600)
     state = json.loads(json.dumps(swift.state()))
