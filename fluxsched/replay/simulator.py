@@ -63,6 +63,7 @@ class Simulator:
         self._frees: list[tuple[float, int]] = []  # a heap; an entry is stale unless its time is still due
         self._requeued: dict[int, tuple[float, float]] = {}  # since when, and the work left
         self._denied = 0
+        self._examples: dict[str, str] = {}  # denials that differ only in numbers and names are one reason
 
     def run(self, progress: Callable[[int], None] = lambda submitted: None) -> Outcome:
         core, jobs, frees, holders = self.core, self._jobs, self._frees, self._holders
@@ -134,7 +135,8 @@ class Simulator:
             self._outcome.evicted.add(denial.id - 1)
         else:
             self._denied += 1
-            self._outcome.unserved["denied: " + _PARTICULARS.sub("N", denial.note)] += 1
+            example = self._examples.setdefault(_PARTICULARS.sub("", denial.note), denial.note)
+            self._outcome.unserved[f"denied (the first: {example})"] += 1
 
     def _free(self, job_id: int, holder: _Holder, now: float) -> None:
         del self._holders[job_id]

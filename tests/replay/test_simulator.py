@@ -58,7 +58,7 @@ def test_gangs_jobspecs_and_changes_of_nodes(replay):
         ]
     )
     assert starts(rows) == {"g1": 50, "g2": 50}
-    assert sorted(reason.split()[0] for reason in figures["skipped_by_reason"]) == ["denied:", "still"]
+    assert sorted(reason.split()[0] for reason in figures["skipped_by_reason"]) == ["denied", "still"]
 
 
 def preempted(replay, sched, high, **fields):
