@@ -55,7 +55,6 @@ class Conservative(Rule):
 
     def forget(self) -> None:
         self._diary = None
-        self._loosened = self._joined = True
 
     def adopt(self, bookings: Mapping[int, Booking]) -> None:
         super().adopt(bookings)
@@ -77,6 +76,7 @@ class Conservative(Rule):
             self._mending = {each.group.id: each for each in promises}
             self.bookings = {}
             self._disturbed, self.wake_at = False, inf
+            self._loosened = self._joined = True
             self.forget()
         if type(self._diary) is not diary:
             self._diary = diary(board, self.queue, self.bookings)

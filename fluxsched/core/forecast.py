@@ -57,6 +57,19 @@ def fork(books: Books, keys: Iterable[Key]) -> Slices[Planner]:
     return planner
 
 
+def run_now(planner: Planner, now: float, starts: dict[int, Start]) -> Slices[None]:
+    """Start on a fork all that would start at this time."""
+
+    def start(group: Group, fit: Fit, in_order: bool) -> None:
+        placement = planner.board.machine.join(fit)
+        starts[group.id] = Start(now, placement)
+        planner.hold(group.id, now + group.duration, placement)
+
+    planner.catch_up(now)
+    while not planner.run(now, Budget(_SLICE_STEPS), start):
+        yield
+
+
 def forecast(books: Books, keys: list[Key], now: float, until: int | None = None) -> Slices[dict[int, Start]]:
     """When and where each of these groups should start. It stops once the group `until` has."""
     if books.settings.policy == "conservative":
@@ -65,15 +78,8 @@ def forecast(books: Books, keys: list[Key], now: float, until: int | None = None
     board = planner.board
     starts: dict[int, Start] = {}
 
-    def start(group: Group, fit: Fit, in_order: bool) -> None:
-        placement = board.machine.join(fit)
-        starts[group.id] = Start(now, placement)
-        planner.hold(group.id, now + group.duration, placement)
-
     while planner.queue.size and until not in starts:
-        planner.catch_up(now)
-        while not planner.run(now, Budget(_SLICE_STEPS), start):
-            yield
+        yield from run_now(planner, now, starts)
         later = min(
             board.by_end[0][0] if board.by_end else inf, planner.wake_at, board.calendar.next_change(now)
         )

@@ -201,7 +201,7 @@ class Planner:
             if self._plans_all:
                 for key, fit in rule.tend(now, budget):
                     self.remove(key[5], key)
-                    start(key[5], fit, False)
+                    start(key[5], fit, not rule.bookings)
             while work:
                 if budget.steps <= 0:
                     return False

@@ -11,7 +11,7 @@ from fluxsched.core.annotations import claim_time, estimates, shown_time
 from fluxsched.core.books import Job
 from fluxsched.core.core import Core
 from fluxsched.core.denial import describe
-from fluxsched.core.forecast import Slices, Start, forecast, fork
+from fluxsched.core.forecast import Slices, Start, forecast, fork, run_now
 from fluxsched.core.lane import FOREVER, Group
 from fluxsched.core.need import leaves
 from fluxsched.core.placement import Placement
@@ -152,6 +152,7 @@ def _variants(
 ) -> Slices[tuple[Variant | None, Variant | None]]:
     """The most of it that would start now with its time limit, and the longest limit for all of it."""
     books, first = core.books, job.ask.request.resources[0]
+    yield from run_now(planner, now, {})
     promises = dict(planner.rule.promises())
 
     def starts(count: int, duration: float) -> bool:

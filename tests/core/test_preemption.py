@@ -1,0 +1,227 @@
+import random
+from itertools import combinations
+
+import pytest
+
+from fluxsched.core import events as e
+from fluxsched.core.decisions import Refused
+from fluxsched.core.settings import POLICIES
+from tests.core.brute_force import fits, free_of, random_want, sizes_of
+from tests.core.test_state_machine import RANKS, SEEDS, unlike_nodes
+from tests.core.world import START, World, machine, nodes
+
+FOUR = machine(("0-3", "0-7"))
+GPUS = machine(("0", "0-7", "0-1"))
+
+
+def weak(world, shape, mode="cancel", after=0, sched=None, **keys):
+    return world.run(
+        shape, priority=1, preemptible_after=after, sched={"preempt": mode} | (sched or {}), **keys
+    )
+
+
+def evicted(world):
+    return [job for job in world.having("running") if "Evict" in job.told]
+
+
+@pytest.mark.parametrize("seed", range(20 * SEEDS))
+def test_victims_are_the_fewest_that_make_room_and_none_is_needless(seed):
+    rng, world = random.Random(seed), World(unlike_nodes())
+    for _ in range(9):
+        want = random_want(rng, RANKS, cores=2, gpus=1)
+        system = {"preemptible_after": 0} if rng.random() < 0.8 else {}
+        if (job := world.submit(want.resources, priority=1, **system, **want.system)).state == "waiting":
+            world.cancel(job)
+    want, sizes = random_want(rng, RANKS), sizes_of(world, RANKS)
+    candidates = [job for job in world.having("running") if job.submit.ask.preemption]
+    sets = (each for size in range(len(candidates) + 1) for each in combinations(candidates, size))
+    fewest = next((each for each in sets if fits([want], free_of(world, each), sizes)), None)
+    job = world.submit(want.resources, **want.system)
+    assert len(evicted(world)) == len(fewest or ())
+    world.free(*evicted(world))
+    assert (job.state == "running") == (fewest is not None) and not evicted(world)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_requeued_victims_make_no_loop(policy, seed):
+    rng, world = random.Random(seed), World(unlike_nodes(), policy=policy)
+    for _ in range(25):
+        want = random_want(rng, RANKS)
+        mode = {"preempt": rng.choice(["hibernate", "pause"])}
+        world.submit(want.resources, 100, rng.randint(1, 4), preemptible_after=0, sched=mode, **want.system)
+    for _ in range(200):
+        if going := [job for job in world.having("running") if job.told[-1:] in (["Hibernate"], ["Evict"])]:
+            world.free(going[0])
+            going[0].state, going[0].orders, going[0].stopped = "waiting", [], False
+            world.tell(going[0].submit)
+        elif not world.next_end():
+            break
+    assert not world.having("waiting") and not world.having("running")
+
+
+def test_only_strictly_lower_priorities_that_have_run_long_enough_give_way():
+    world = World(FOUR)
+    old = weak(world, nodes(4), after=100)
+    world.submit(nodes(1), priority=1)
+    world.advance(200)
+    assert not old.orders
+    world = World(FOUR)
+    old, job = weak(world, nodes(4), after=100), world.submit(nodes(1))
+    world.annotate()
+    assert job.estimate == START + 100
+    world.advance(99)
+    assert not old.orders
+    world.advance(1)
+    assert old.told == ["Evict"] and f"job {job.id}" in old.orders[0].note
+
+
+def test_of_equal_victims_the_one_that_loses_least_work_goes():
+    world = World(FOUR)
+    jobs = []
+    for _ in range(4):
+        jobs.append(weak(world, nodes(1)))
+        world.advance(10)
+    world.submit(nodes(1))
+    assert evicted(world) == jobs[-1:]
+
+
+def test_the_room_is_kept_even_from_short_backfill_until_the_claimant_is_cancelled():
+    world = World(FOUR)
+    first, second = weak(world, nodes(2)), weak(world, nodes(1))
+    job = world.submit(nodes(4))
+    world.free(first)
+    short = world.submit(nodes(1), 1)
+    world.annotate()
+    assert (
+        short.state == "waiting" and "1 preempted job" in job.reason and world.why(job).running == [second.id]
+    )
+    world.cancel(job)
+    assert short.state == "running"
+
+
+def test_what_is_already_being_freed_counts():
+    world = World(FOUR)
+    big, small = weak(world, nodes(3)), weak(world, nodes(1))
+    jobs = [world.submit(nodes(2)), world.submit(nodes(1))]
+    world.restart()
+    assert evicted(world) == [big] and not small.orders
+    world.free(big)
+    assert [job.state for job in jobs] == ["running"] * 2
+
+
+def test_elastic_members_go_first_and_a_minimum_goes_whole():
+    world = World(machine(("0-4", "0-7")))
+    gang = {"gang": {"name": "a", "min": 2}}
+    members = [world.submit(nodes(1), priority=1, preemptible_after=0, sched=gang) for _ in range(4)]
+    plain = weak(world, nodes(1))
+    world.submit(nodes(1))
+    assert evicted(world) == members[3:]
+    world.submit(nodes(2))
+    assert evicted(world) == [*members[2:], plain]
+    world.submit(nodes(1))
+    assert evicted(world) == [*members, plain]
+
+
+def test_a_gang_can_preempt():
+    world = World(FOUR)
+    old = weak(world, "slot=32/core", "pause")
+    jobs = [world.submit("slot/core=5", sched={"gang": {"name": "a", "min": 3}}) for _ in range(3)]
+    assert old.told == ["Stop"] and [job.state for job in jobs] == ["running"] * 3
+
+
+def test_a_paused_job_lends_to_higher_priorities_alone_and_resumes_ahead_of_its_own():
+    world = World(GPUS)
+    old = weak(world, "slot/[core=8;gpu]", "pause")
+    first, peer, second = (
+        world.run("slot/core=4"),
+        world.submit("slot/core", priority=1),
+        world.run("slot/core=4"),
+    )
+    world.restart()
+    world.free(first)
+    assert old.told == ["Stop", "Stop"]
+    world.free(second)
+    assert old.told[2:] == ["Continue"] and peer.state == "waiting" and not world.notes
+
+
+def test_freeing_the_lender_leaves_the_borrower_its_cores():
+    world = World(GPUS)
+    old = weak(world, "slot/core=8", "pause")
+    borrower = world.run("slot/core=6")
+    world.free(old)
+    job = world.submit("slot/core=3")
+    assert job.state == "waiting"
+    world.free(borrower)
+    assert job.state == "running"
+
+
+def test_lent_cores_are_never_lent_again():
+    world = World(GPUS)
+    weak(world, "slot/core=8", "pause")
+    middle = world.run("slot/core=8", priority=5, preemptible_after=0, sched={"preempt": "pause"})
+    top = world.submit("slot/core=8")
+    assert middle.told == ["Evict"]
+    world.free(middle)
+    assert top.state == "running"
+
+
+def test_a_paused_job_is_continued_before_it_is_cancelled():
+    world = World(GPUS)
+    old = weak(world, "slot/[core=8;gpu=2]", "pause")
+    world.run("slot/core")
+    world.submit("slot/[core;gpu]")
+    assert old.told == ["Stop", "Continue", "Evict"]
+
+
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_pause_that_fails_or_is_not_confirmed_becomes_a_cancel(answered):
+    world = World(GPUS, confirms=False)
+    old, job = weak(world, "slot/core=8", "pause"), world.submit("slot/core")
+    world.tell(e.Signalled(old.id, True, False)) if answered else world.advance(31)
+    assert old.told == ["Stop", "Continue", "Evict"] and job.state == "waiting"
+    world.free(old)
+    assert job.state == "running"
+
+
+def test_a_crash_after_the_pause_and_before_the_grant_leaves_nobody_stopped():
+    world = World(GPUS, confirms=False)
+    old, job = weak(world, "slot/core=8", "pause"), world.submit("slot/core")
+    job.state, world.confirms = "cancelled", True
+    world.restart()
+    assert old.told == ["Stop", "Continue"] and not world.notes
+
+
+def test_a_nested_instance_is_never_paused():
+    world = World(GPUS)
+    old = world.offer("slot/core=8", priority=1, preemptible_after=0, sched={"preempt": "pause"})
+    old.submit.ask = old.submit.ask.__replace__(nested=True)
+    world.tell(old.submit)
+    with pytest.raises(Refused, match="instance of its own"):
+        world.tell(e.Pause(old.id))
+    world.submit("slot/core")
+    assert old.told == ["Evict"]
+
+
+def test_a_hibernating_job_has_its_grace_time():
+    world = World(GPUS)
+    old = weak(world, "slot/core=8", "hibernate", sched={"hibernate": {"signal": "TERM", "grace": "2m"}})
+    job = world.submit("slot/core")
+    world.advance(119)
+    world.annotate()
+    assert [(order.signal, order.grace) for order in old.orders] == [
+        (15, 120)
+    ] and job.estimate == START + 120
+    world.advance(1)
+    assert old.told == ["Hibernate", "Evict"] and "cannot requeue" in old.orders[1].note
+
+
+def test_a_job_paused_by_hand_lends_to_anyone_and_waits_to_be_resumed():
+    world = World(GPUS)
+    old, job = world.run("slot/core=8"), world.submit("slot/core")
+    world.tell(e.Pause(old.id))
+    assert job.state == "running"
+    world.tell(e.Resume(old.id))
+    assert old.told == ["Stop"]
+    world.free(job)
+    assert old.told == ["Stop", "Continue"]
