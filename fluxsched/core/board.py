@@ -7,7 +7,9 @@ from pyroaring import BitMap
 
 from fluxsched.core.calendar import Calendar
 from fluxsched.core.machine import Machine
+from fluxsched.core.parts import Unit
 from fluxsched.core.placement import Placement
+from fluxsched.core.prices import WHOLE_NODE, Currencies, Price
 from fluxsched.core.view import View
 
 Tenure = tuple[float, int, Placement]
@@ -22,35 +24,36 @@ class Board:
         self.tenures: dict[int, Tenure] = {}
         self.by_end: list[Tenure] = []
         self.version = 0
-        self.whole_nodes = 0
-        self.with_shares = 0
+        self.prices: dict[int, Price] = {}
+        self._currencies = Currencies()
+        self._units = 0
+        self._stock: tuple[Unit | None, BitMap, BitMap, int] | None = None  # a currency, up, not up, units up
 
     def copy(self) -> "Board":
         board = Board(self.machine)
         board.view, board.calendar, board.by_end = self.view.copy(), self.calendar, self.by_end.copy()
-        board.tenures = self.tenures.copy()
-        board.whole_nodes, board.with_shares = self.whole_nodes, self.with_shares
+        board.tenures, board.prices = self.tenures.copy(), self.prices.copy()
+        board._currencies, board._units = Currencies(self._currencies), self._units
         return board
 
-    def hold(self, tenure: Tenure) -> None:
-        placement = tenure[2]
+    def hold(self, tenure: Tenure, price: Price) -> None:
+        _, holder, placement = tenure
+        if price[0] is None and not placement.shares:
+            price = (WHOLE_NODE, len(placement.whole))
         self.view.take(placement)
         insort(self.by_end, tenure)
-        self.tenures[tenure[1]] = tenure
+        self.tenures[holder], self.prices[holder] = tenure, price
+        self._currencies.count(price[0], 1)
+        self._units += price[1]
         self.version += 1
-        self.whole_nodes += len(placement.whole)
-        if placement.shares:
-            self.with_shares += 1
 
     def release(self, holder: int) -> Tenure:
-        tenure = self.tenures.pop(holder)
-        self.version += 1
-        placement = tenure[2]
-        self.view.give(placement)
+        tenure, price = self.tenures.pop(holder), self.prices.pop(holder)
+        self.view.give(tenure[2])
         del self.by_end[bisect_left(self.by_end, tenure)]
-        self.whole_nodes -= len(placement.whole)
-        if placement.shares:
-            self.with_shares -= 1
+        self._currencies.count(price[0], -1)
+        self._units -= price[1]
+        self.version += 1
         return tenure
 
     def held(self, ranks: BitMap) -> Placement:
@@ -58,13 +61,22 @@ class Board:
         nodes = Placement(ranks, {})
         return self.machine.minus(nodes, self.view.available(nodes))
 
-    def countable(self, idle: int) -> bool:
-        """Whether counts of nodes tell the whole future: jobs hold only whole nodes, and all of those are up."""
-        return (
-            not self.with_shares
-            and not self.calendar.ends
-            and self.whole_nodes + idle == len(self.machine.up)
-        )
+    def free_units(self, waiting: Currencies) -> int | None:
+        """How many units are free, if one currency tells the whole future. Nothing held may be down."""
+        if len(waiting) != 1 or len(self._currencies) > 1 or self.calendar.ends:
+            return None
+        (currency,) = waiting
+        if currency is None or (self._currencies and currency not in self._currencies):
+            return None
+        machine, stock = self.machine, self._stock
+        if stock is None or stock[1] is not machine.up or stock[0] != currency:
+            units = sum(
+                machine.up.intersection_cardinality(kind.ranks)
+                * (1 if currency is WHOLE_NODE else kind.capacity(kind.full, currency, kind.cores))
+                for kind in machine.kinds
+            )
+            stock = self._stock = (currency, machine.up, machine.ranks - machine.up, units)
+        return stock[3] - self._units if not stock[2] or stock[2] <= self.view.idle else None
 
 
 class Shadow:

@@ -14,6 +14,7 @@ from fluxsched.core.machine import Machine
 from fluxsched.core.orders import QueuedJob, QueueOrder, load_order
 from fluxsched.core.placement import NOTHING, Placement
 from fluxsched.core.planner import Planner
+from fluxsched.core.prices import NO_PRICE, WHOLE_NODE, Price
 from fluxsched.core.settings import Settings
 from fluxsched.core.shape import NO_SITING, JobShape, Shapes, Siting
 from fluxsched.core.swift import Swift
@@ -150,7 +151,7 @@ class Books:
             self._borrow(holding, lent)
             self.planner.rebook(job.id, end, self.booked(holding))
         else:
-            self.planner.hold(job.id, end, placement)
+            self.planner.hold(job.id, end, placement, job.shape.price)
         return holding
 
     def _borrow(self, holding: Holding, lent: dict[int, Placement]) -> None:
@@ -185,6 +186,22 @@ class Books:
 
     def lent(self, lender: int) -> Placement:
         return self.machine.join(loans.get(lender, NOTHING) for loans in self.borrowed.values())
+
+    def price(self, holder: int, booked: Placement) -> Price:
+        """For a job that is put back into the books: its shape's price, if it still holds just that."""
+        holding = self.running.get(holder)
+        if holding is None or holding.ask is None:
+            return NO_PRICE
+        shape = self.shapes.get(holding.ask.request)
+        if shape.price[0] is WHOLE_NODE:
+            return NO_PRICE  # the board counts whole nodes by itself
+        size = shape.size
+        same = self.machine.totals(booked)[1:] == (size.cores, size.gpus)
+        return (
+            shape.price
+            if same and (not size.memory or self.machine.memory(booked) == size.memory)
+            else NO_PRICE
+        )
 
     def planned_end(self, holding: Holding) -> float:
         lifetime = self.machine.expiration

@@ -7,7 +7,7 @@ from msgspec import Struct
 from pyroaring import BitMap
 
 from fluxsched.core.books import Books, Holding
-from fluxsched.core.gang import Gang, GangKey
+from fluxsched.core.gang import Gang, GangGroup, GangKey
 from fluxsched.core.gangs import Gangs
 from fluxsched.core.lane import Group
 from fluxsched.core.matcher import Fit
@@ -69,9 +69,12 @@ class Candidates:
 
         `barred` is what others have been promised of the running jobs' resources.
         """
-        books, pauses = self._books, self._pauses
+        books, machine, pauses = self._books, self._books.machine, self._pauses
         trial = Trial(group.shape, view, allowed)
-        may_borrow = not getattr(getattr(group, "terms", None), "floor", None)
+        may_borrow = not (isinstance(group, GangGroup) and group.terms and group.terms.floor)
+        if not may_borrow:
+            loans = machine.join(loan for loans in books.borrowed.values() for loan in loans.values())
+            barred = machine.cover(barred, loans)
         for job in pauses.leaving:
             if (holding := books.running[job]).priority < group.priority:
                 trial.evict(self._victim((holding,), False, barred))
@@ -154,7 +157,7 @@ class Candidates:
                 members.setdefault(each.gang, {})[job] = lost
             elif everywhere or holding.placement.touches(allowed):
                 victims.append(Victim((holding,), holding.placement, 1, lost))
-        claimant = getattr(group, "gang", None)
+        claimant = group.gang if isinstance(group, GangGroup) else None
         for key, ripe in members.items():
             if key != claimant and group.id not in self._gangs.all[key].waiting:
                 victims += self._of_gang(self._gangs.all[key], ripe, allowed)

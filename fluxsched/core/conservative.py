@@ -63,9 +63,9 @@ class Conservative(Rule):
 
     def _open(self, now: float) -> CountedDiary | PlacedDiary:
         board = self.board
-        self._wants_witnesses = self._wants_witnesses and bool(self.queue.size)
-        idle = board.view.idle.intersection_cardinality(board.machine.up)
-        counted = not self.queue.irregular and not self._wants_witnesses and board.countable(idle)
+        counted = not self._wants_witnesses and board.free_units(self.queue.currencies) is not None
+        if isinstance(self._diary, CountedDiary) and not self._diary.is_current():
+            self._diary = None
         diary = CountedDiary if counted else PlacedDiary
         if type(self._diary) is not diary and not counted:
             self._disturbed |= not all(each.witness for each in self.bookings.values())
@@ -88,6 +88,10 @@ class Conservative(Rule):
         return group.queued and not self.queue.lanes[group.shape].aside
 
     def tend(self, now: float, budget: Budget) -> Iterator[tuple[Key, Fit]]:
+        if not self.queue.size:
+            self._diary, self.wake_at = None, inf
+            self._disturbed = self._loosened = self._joined = self._wants_witnesses = False
+            return
         diary = self._open(now)
         try:
             while self._mending:

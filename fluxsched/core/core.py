@@ -84,9 +84,8 @@ class Core:
             if books.shapes.crowded:
                 self._prune()
         self.wake_at = min(wake_at, books.board.calendar.next_change(now)) if ends else wake_at
-        decisions = books.out
+        decisions, books.out = books.out, []
         if decisions:
-            books.out = []
             self.version += 1
         return decisions
 
@@ -188,7 +187,11 @@ class Core:
         promises = rule.promises()
         before = sorted(promises.values(), key=lambda each: each.group.key())
         for job_id, priority in event.priorities:
-            if (job := books.waiting.get(job_id)) and job.priority != priority:
+            if holding := books.running.get(job_id):
+                self.preemption.candidates.drop(job_id)
+                holding.priority = priority
+                self.preemption.granted(holding)
+            elif (job := books.waiting.get(job_id)) and job.priority != priority:
                 if job_id in self.preemption.claims and not job.ask.gang:
                     job.priority = priority
                     continue

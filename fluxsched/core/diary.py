@@ -1,4 +1,4 @@
-"""Where many reservations are entered: by counts of nodes where those tell all, and else by witnesses."""
+"""Where many reservations are entered: by counts where those tell all, and else by witnesses."""
 
 from bisect import bisect_right
 from math import inf
@@ -29,44 +29,52 @@ _MOST_DISPLACED = 4
 class CountedDiary:
     def __init__(self, board: Board, queue: Queue, bookings: dict[int, Booking]) -> None:
         self._board, self._queue, self._bookings = board, queue, bookings
-        idle = board.view.idle.intersection_cardinality(board.machine.up)
-        changes = [(end, len(placement.whole)) for end, _, placement in board.by_end]
-        for each in bookings.values():
-            changes += [(each.start, -each.group.shape.nodes), (each.end, each.group.shape.nodes)]
-        self._profile = Profile(idle, changes)
-        self._nodes = {group: each.group.shape.nodes for group, each in bookings.items()}
+        (self._currency,) = queue.currencies
+        self._held = {holder: units for holder, (_, units) in board.prices.items()}
+        self._booked = {group: each.group.shape.price[1] for group, each in bookings.items()}
+        changes = [(end, self._held[holder]) for end, holder, _ in board.by_end]
+        for group, each in bookings.items():
+            changes += [(each.start, -self._booked[group]), (each.end, self._booked[group])]
+        self._profile = Profile(board.free_units(queue.currencies) or 0, changes)
+        self._spoiled = False  # something in another currency has been held
+
+    def is_current(self) -> bool:
+        return not self._spoiled and self._currency in self._queue.currencies
 
     def trim(self, now: float) -> None:
         self._profile.trim(now)
 
     def follow(self, tenure: Tenure, held: bool) -> None:
-        nodes = len(tenure[2].whole)
-        self._profile.add(-inf, tenure[0], -nodes if held else nodes)
+        end, holder, _ = tenure
+        if held:
+            currency, self._held[holder] = self._board.prices[holder]
+            self._spoiled |= currency != self._currency
+        self._profile.add(-inf, end, -self._held[holder] if held else self._held.pop(holder))
 
     def drop(self, booking: Booking) -> None:
         del self._bookings[booking.group.id]
-        self._profile.add(booking.start, booking.end, self._nodes.pop(booking.group.id))
+        self._profile.add(booking.start, booking.end, self._booked.pop(booking.group.id))
 
     def book(self, group: Group, after: float, old: Booking | None, budget: Budget) -> Booking | None:
-        nodes = group.shape.nodes
-        start = self._profile.earliest(nodes, group.duration, after)
-        self._profile.add(start, start + group.duration, -nodes)
-        self._nodes[group.id] = nodes
+        units = group.shape.price[1]
+        start = self._profile.earliest(units, group.duration, after)
+        self._profile.add(start, start + group.duration, -units)
+        self._booked[group.id] = units
         booking = self._bookings[group.id] = Booking(group, start, [])
         return booking
 
     def advance(self, booking: Booking, now: float, budget: Budget) -> Booking:
         group, old = booking.group, booking.start
-        nodes, duration = group.shape.nodes, group.duration
-        start = self._profile.earliest(nodes, duration, now, old)
+        units, duration = group.shape.price[1], group.duration
+        start = self._profile.earliest(units, duration, now, old)
         if start < old:
-            self._profile.add(start, min(old, start + duration), -nodes)
-            self._profile.add(max(old, start + duration), old + duration, nodes)
+            self._profile.add(start, min(old, start + duration), -units)
+            self._profile.add(max(old, start + duration), old + duration, units)
             booking = self._bookings[group.id] = Booking(group, start, [])
         return booking
 
     def admit(self, group: Group, now: float, budget: Budget) -> Verdict:
-        until = self._profile.lasts(group.shape.nodes, now)
+        until = self._profile.lasts(group.shape.price[1], now)
         return until - now if now + group.duration > until else self.due(Booking(group, now, []), now)
 
     def due(self, booking: Booking, now: float) -> Verdict:

@@ -15,6 +15,7 @@ from fluxsched.core.matcher import Fit
 from fluxsched.core.queue import Pool, Queue
 from fluxsched.core.rule import Rule
 from fluxsched.core.search import Budget
+from fluxsched.core.view import View
 from fluxsched.core.witness import Booking, Shadows, Verdict, allowed_at, fit_now, still_works, thrifty
 
 _PLACED_STEPS = 8
@@ -27,8 +28,9 @@ class Easy(Rule):
         super().__init__(board, queue)
         self._only_urgent = only_urgent
         self._shadows = Shadows(board, queue)
-        self._checked: dict[int, int] = {}  # the board's version when each booking was last found right
-        self._counted: tuple[int, int, float, int] = (-1, 0, 0.0, 0)  # version, nodes, start, spare nodes
+        # For each head: the board's version when it was last looked at, and the most that it can spare.
+        self._checked: dict[int, tuple[int, tuple[int, int, int]]] = {}
+        self._counted: tuple[int, int, float, int] = (-1, 0, 0.0, 0)  # version, units, start, spare units
 
     def follow(self, tenure: Tenure, held: bool) -> None:
         self._shadows.follow(tenure, held)
@@ -58,97 +60,125 @@ class Easy(Rule):
                     old.fit if still_works(old, board.view, allowed_at(board, group, pool, now)) else verdict
                 )
             return verdict
-        nodes = group.shape.nodes
-        if not self.queue.irregular and board.countable(
-            idle := board.view.idle.intersection_cardinality(pool.usable)
-        ):
-            head = pool.fronts[0][5]
-            if not self._only_urgent or self._protects(head, group):
-                version, wanted, start, spare = self._counted
-                if version != board.version or wanted != head.shape.nodes:
-                    start, spare = self._count(head.shape.nodes, idle, now)
-                if nodes > spare and now + group.duration > start:
-                    return start - now
-            return fit_now(board, group, pool, now)
-        budget.steps -= _PLACED_STEPS
-        return self._squeeze(key, pool, now, budget)
+        free = board.free_units(self.queue.currencies)
+        if free is None:
+            return self._squeeze(key, pool, now, budget)
+        head, units = pool.fronts[0][5], group.shape.price[1]
+        if units > free:
+            return None
+        if not self._only_urgent or self._protects(head, group):
+            version, wanted, start, spare = self._counted
+            if version != board.version or wanted != head.shape.price[1]:
+                start, spare = self._count(head.shape.price[1], free, now)
+            if units > spare and now + group.duration > start:
+                return start - now
+        return fit_now(board, group, pool, now)
 
-    def _count(self, wanted: int, idle: int, now: float) -> tuple[float, int]:
-        """When `wanted` nodes are free, and how many more are free then."""
-        start = now
-        for end, _, placement in self.board.by_end:
-            if idle >= wanted and end > start:
+    def _count(self, wanted: int, free: int, now: float) -> tuple[float, int]:
+        """When `wanted` units are free, and how many more are free then."""
+        start, prices = now, self.board.prices
+        for end, holder, _ in self.board.by_end:
+            if free >= wanted and end > start:
                 break
-            idle += len(placement.whole)
+            free += prices[holder][1]
             start = end
-        self._counted = (self.board.version, wanted, start, idle - wanted)
-        return start, idle - wanted
+        self._counted = (self.board.version, wanted, start, free - wanted)
+        return start, free - wanted
 
     def protected(self, key: Key, pool: Pool, now: float) -> list[Booking] | None:
-        return self._at_stake(key, pool.usable, now, Budget(_UNBOUNDED))
+        at_stake = self._at_stake(key, self.queue.heads(pool.usable), now, Budget(_UNBOUNDED))
+        return [self._with_witness(each) for each in at_stake]
 
-    def _at_stake(self, key: Key, ranks: BitMap, now: float, budget: Budget) -> list[Booking]:
-        """The reservations that a group could delay by running on `ranks`."""
-        group = key[5]
-        heads = [
-            each for each in self.queue.heads(ranks) if each[0] < key and self._protects(each[0][5], group)
-        ]
-        bookings = (self._reserve(head[5], pool, now, budget) for head, pool in heads)
-        return [each for each in bookings if each and each.start < now + group.duration]
+    def _at_stake(self, key: Key, heads: list[tuple[Key, Pool]], now: float, budget: Budget) -> list[Booking]:
+        """The reservations of these heads that a group could delay."""
+        group, found = key[5], []
+        for head, pool in heads:
+            if head < key and self._protects(head[5], group):
+                booking = self._reserve(head[5], pool, now, budget)
+                if booking and booking.start < now + group.duration:
+                    found.append(booking)
+        return found
 
     def _squeeze(self, key: Key, pool: Pool, now: float, budget: Budget) -> Verdict:
-        """Keep off the witnesses if that can be done, or else move them."""
-        group, board = key[5], self.board
+        """Compare counts; then try the best fit, with the heads placed again; then keep off their witnesses."""
+        group, board, queue = key[5], self.board, self.queue
+        size = group.shape.size
+        if queue.leads(pool.fronts[0], pool):
+            for booking in self._at_stake(key, [(pool.fronts[0], pool)], now, budget):
+                whole, cores, gpus = self._checked[booking.group.id][1]
+                if size.whole > whole or size.cores > cores or size.gpus > gpus:
+                    return booking.start - now
+        budget.steps -= _PLACED_STEPS
+        least = fit_now(board, group, pool, now, grow=False)
+        if not isinstance(least, list):
+            return least
+        if not group.shape.ranges and self._displace(key, least, now, budget):
+            return least
+        budget.steps -= _PLACED_STEPS
         avoid: list[Booking] = []
-        while isinstance(fit := fit_now(board, group, pool, now, avoid), list):
-            at_stake = self._at_stake(key, board.machine.join(fit).ranks, now, budget)
-            if not (more := [each for each in at_stake if each not in avoid]):
+        fit = fit_now(board, group, pool, now) if group.shape.ranges else least
+        while isinstance(fit, list):
+            at_stake = self._at_stake(key, queue.heads(board.machine.join(fit).ranks), now, budget)
+            if not (more := [self._with_witness(each) for each in at_stake if each not in avoid]):
                 return fit
             avoid += more
-        if avoid and isinstance(least := fit_now(board, group, pool, now, grow=False), list):
-            return least if self._displace(key, least, now, budget) else fit
-        return fit
+            fit = fit_now(board, group, pool, now, avoid)
+        return least if group.shape.ranges and self._displace(key, least, now, budget) else fit
+
+    def _shadow(self, booking: Booking) -> tuple[Pool, View, BitMap]:
+        pool = self.queue.lanes[booking.group.shape].pool
+        shadow = self._shadows.of(pool)
+        shadow.move(booking.start)
+        return pool, shadow.view, allowed_at(self.board, booking.group, pool, booking.start)
 
     def _displace(self, key: Key, fit: Fit, now: float, budget: Budget) -> bool:
-        board = self.board
-        taken = board.machine.join(fit)
+        """Whether every head could still start on time."""
+        machine = self.board.machine
+        taken = machine.join(fit)
         moved = []
-        for booking in self._at_stake(key, taken.ranks, now, budget):
+        for booking in self._at_stake(key, self.queue.heads(taken.ranks), now, budget):
             head = booking.group
-            pool = self.queue.lanes[head.shape].pool
-            shadow = self._shadows.of(pool)
-            shadow.move(booking.start)
-            part = taken.on(pool.ranks)
-            shadow.view.take(part)
-            again = head.shape.attempt(shadow.view, allowed_at(board, head, pool, booking.start))
-            shadow.view.give(part)
+            pool, view, allowed = self._shadow(booking)
+            part = taken if len(pool.ranks) == len(machine.ranks) else taken.on(pool.ranks)
+            view.take(part)
+            again = head.shape.fits(view, allowed) if head.shape.only else head.shape.attempt(view, allowed)
+            view.give(part)
             if not again:
                 return False
-            moved.append(Booking(head, booking.start, again, board.machine.join(again)))
+            if isinstance(again, list):
+                moved.append(Booking(head, booking.start, again, machine.join(again)))
         self.bookings.update((booking.group.id, booking) for booking in moved)
         return True
 
+    def _with_witness(self, booking: Booking) -> Booking:
+        if not booking.witness:
+            _, view, allowed = self._shadow(booking)
+            fit = thrifty(booking.group.shape, view, allowed, self.board.view.idle)
+            assert fit
+            booking = Booking(booking.group, booking.start, fit, self.board.machine.join(fit))
+            self.bookings[booking.group.id] = booking
+        return booking
+
     def _reserve(self, head: Group, pool: Pool, now: float, budget: Budget) -> Booking | None:
-        board = self.board
-        old = self.bookings.get(head.id)
-        if self._checked.get(head.id) == board.version and (old is None or old.start >= now):
+        """A single need can always be placed again, so its witness is put off until somebody asks for it."""
+        board, size = self.board, head.shape.size
+        old, checked = self.bookings.get(head.id), self._checked.get(head.id)
+        if checked and checked[0] == board.version and (old is None or old.start >= now):
             return old
         self.listens = True
         shadow = self._shadows.of(pool)
         start = self._earliest(head, pool, shadow, now, budget)
-        self._checked[head.id] = board.version
+        idle, cores, gpus = shadow.view.most(pool.usable)
+        self._checked[head.id] = (board.version, (idle - size.whole, cores - size.cores, gpus - size.gpus))
         self.bookings.pop(head.id, None)
         if start == inf:
             return None
-        allowed = allowed_at(board, head, pool, start)
-        if old and still_works(old, shadow.view, allowed):
-            booking = Booking(head, start, old.fit, old.witness)
-        else:
-            fit = thrifty(head.shape, shadow.view, allowed, board.view.idle)
-            assert fit
-            booking = Booking(head, start, fit, board.machine.join(fit))
-        self.bookings[head.id] = booking
-        return booking
+        booking = self.bookings[head.id] = Booking(head, start, [])
+        if head.shape.only:
+            return booking
+        if old and still_works(old, shadow.view, allowed_at(board, head, pool, start)):
+            booking = self.bookings[head.id] = Booking(head, start, old.fit, old.witness)
+        return self._with_witness(booking)
 
     def _earliest(self, head: Group, pool: Pool, shadow: Shadow, now: float, budget: Budget) -> float:
         """Leaves the shadow at the time found. It keeps its place when the steps run out."""
@@ -160,9 +190,7 @@ class Easy(Rule):
             if not shape.may_fit(shadow.view, allowed):
                 return False
             budget.steps -= 1 + min(len(shadow.view.open), shape.size.cores // shape.size.node_cores) // 4
-            return bool(
-                shape.attempt(shadow.view, allowed) or (old and still_works(old, shadow.view, allowed))
-            )
+            return bool(shape.fits(shadow.view, allowed) or (old and still_works(old, shadow.view, allowed)))
 
         # Without advance reservations a later time only has more room, so the search can start anywhere.
         ends = board.calendar.ends

@@ -9,7 +9,7 @@ from pyroaring import BitMap
 
 from fluxsched.core.books import Books, Job
 from fluxsched.core.decisions import Remember
-from fluxsched.core.gang import Gang
+from fluxsched.core.gang import Gang, GangKey
 from fluxsched.core.gang_shape import fillers
 from fluxsched.core.lane import FOREVER
 from fluxsched.core.machine import union
@@ -19,8 +19,8 @@ from fluxsched.core.search import Budget
 from fluxsched.core.view import View
 
 
-def _note(gang: Gang) -> str:
-    return f"floor/{gang.key[0]}/{gang.key[1]}"
+def _note(gang: GangKey) -> str:
+    return f"floor/{gang[0]}/{gang[1]}"
 
 
 class Floors:
@@ -40,19 +40,22 @@ class Floors:
         books = self._books
         self.enter(gang, books.now + (gang.terms.timeout or inf), -2 * min(gang.running) - 2)
         books.planner.hold(gang.floor_id, end, room)
-        books.out.append(Remember(_note(gang), {"until": gang.terms.timeout and gang.floor_until}))
+        books.out.append(Remember(_note(gang.key), {"until": gang.terms.timeout and gang.floor_until}))
 
     def recall(self, gang: Gang, notes: dict[str, Any]) -> None:
         """Takes the gang's note out of `notes`. The room is found again when the gang is tended."""
-        if gang.running and gang.terms.floor and (note := notes.pop(_note(gang), None)):
+        if gang.running and gang.terms.floor and (note := notes.pop(_note(gang.key), None)):
             self.enter(gang, note["until"] or inf, -2 * min(gang.running) - 2)
 
     def close(self, gang: Gang) -> None:
         if gang.floor_until is not None:
-            self._books.planner.rebook(gang.floor_id, 0, NOTHING)
-            self._books.out.append(Remember(_note(gang), None))
+            self.discard(gang.key, gang.floor_id)
             del self.open_gangs[gang.floor_id]
             gang.floor_until = None
+
+    def discard(self, gang: GangKey, holder: int) -> None:
+        self._books.planner.rebook(holder, 0, NOTHING)
+        self._books.out.append(Remember(_note(gang), None))
 
     def _held(self, gang: Gang) -> tuple[int, int, int]:
         machine = self._books.machine

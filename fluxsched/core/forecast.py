@@ -63,7 +63,7 @@ def run_now(planner: Planner, now: float, starts: dict[int, Start]) -> Slices[No
     def start(group: Group, fit: Fit, in_order: bool) -> None:
         placement = planner.board.machine.join(fit)
         starts[group.id] = Start(now, placement)
-        planner.hold(group.id, now + group.duration, placement)
+        planner.hold(group.id, now + group.duration, placement, group.shape.price)
 
     planner.catch_up(now)
     while not planner.run(now, Budget(_SLICE_STEPS), start):

@@ -42,6 +42,18 @@ class Kind:
         by_height.setdefault(height, []).append(masks)
         return height
 
+    def least(self, unit: Unit) -> tuple[int, int, int]:
+        """The cores, GPUs and memory that a unit takes here at least, if it fits."""
+        if unit.exclusive:
+            return self.cores, self.gpus, self.memory
+        cores, gpus = unit.cores, unit.gpus
+        for piece in unit.pieces:
+            if piece.whole:
+                domains = self.domains[piece.domain]
+                cores += piece.count * max(0, min(each[0].bit_count() for each in domains) - piece.cores)
+                gpus += piece.count * max(0, min(each[1].bit_count() for each in domains) - piece.gpus)
+        return cores, gpus, unit.memory
+
     def capacity(self, free: Share, unit: Unit, most: int) -> int:
         """How many units fit in `free`, up to `most`."""
         cores, gpus, memory = free

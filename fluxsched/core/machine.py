@@ -144,6 +144,10 @@ class Machine:
                 shares[rank] = (old[0] | share[0], old[1] | share[1], old[2] + share[2]) if old else share
         return self._tidy(union(each.whole for each in given if each.whole), shares.items())
 
+    def cover(self, one: Placement, other: Placement) -> Placement:
+        """The sum of two placements that may overlap."""
+        return self.join([one, self.minus(other, one)])
+
     def common(self, one: Placement, other: Placement) -> Placement:
         shares = []
         for rank in self._shared_ranks(one, other):

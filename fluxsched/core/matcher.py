@@ -1,13 +1,16 @@
 """The one matcher, with three answers: placements, "does not fit", or "unknown"."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum
+from itertools import combinations
 
+from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core.levels import Groups
 from fluxsched.core.need import AnyNeed, GroupedNeed, Need, leaves, size_of
 from fluxsched.core.packing import place
+from fluxsched.core.parts import plain_unit
 from fluxsched.core.placement import Placement
 from fluxsched.core.search import Budget, OutOfSteps, search
 from fluxsched.core.view import View
@@ -98,15 +101,56 @@ def _exactly(needs: Sequence[AnyNeed], view: View, allowed: BitMap, budget: Budg
     nodes, cores, gpus = view.machine.totals(view.available(Placement(allowed, {})))
     if size.whole > nodes or size.cores > cores or size.gpus > gpus:
         return Misfit.NO
-    plain = [need for need in needs if isinstance(need, Need)]
-    if len(plain) < len(needs):
-        return Misfit.UNKNOWN
+    misfit = Misfit.NO
     try:
-        found = search(plain, view, allowed, budget)
+        for sited in _sitings(needs, allowed):
+            budget.spend(len(sited))
+            plain = [need for _, need in sited]
+            if found := search(plain, view, allowed, budget):
+                parts: list[list[Placement]] = [[] for _ in needs]
+                for (at, _), placement in zip(sited, found, strict=True):
+                    parts[at].append(placement)
+                return [view.machine.join(each) for each in parts]
+            # Named domains are cut greedily, so only a failure without them is a proof.
+            if any(need.unit.structured for need in plain) and search(
+                [*map(_relaxed, plain)], view, allowed, budget
+            ):
+                misfit = Misfit.UNKNOWN
     except OutOfSteps:
         return Misfit.UNKNOWN
-    # Within a node, named domains are cut greedily, so failing to place them proves nothing.
-    return found or (Misfit.UNKNOWN if any(need.unit.structured for need in plain) else Misfit.NO)
+    return misfit
+
+
+def _relaxed(need: Need) -> Need:
+    return need if need.whole else replace(need, unit=plain_unit(*need.least))
+
+
+def _sitings(needs: Sequence[AnyNeed], allowed: BitMap) -> Iterator[list[tuple[int, Need]]]:
+    """Plain needs, each with the index of the need that it came from, for every choice of groups."""
+    plain = [(at, need) for at, need in enumerate(needs) if isinstance(need, Need)]
+    grouped = [(at, need) for at, need in enumerate(needs) if isinstance(need, GroupedNeed)]
+    if len(grouped) > _MOST_GROUPS:
+        raise OutOfSteps
+
+    def choose(
+        rest: list[tuple[int, GroupedNeed]], sited: list[tuple[int, Need]]
+    ) -> Iterator[list[tuple[int, Need]]]:
+        if not rest:
+            yield sited
+            return
+        (at, need), level = rest[0], rest[0][1].level
+        inner = [each for each in need.needs if isinstance(each, Need)]
+        if len(inner) < len(need.needs):
+            raise OutOfSteps
+        for groups in combinations(level.touched(allowed & level.grouped & need.eligible), need.count):
+            confined = [
+                (at, replace(each, eligible=each.eligible & level.ranks[group]))
+                for group in groups
+                for each in inner
+            ]
+            yield from choose(rest[1:], sited + confined)
+
+    return choose(grouped, plain)
 
 
 def _in_groups(

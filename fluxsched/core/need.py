@@ -57,13 +57,12 @@ def resolve(
     eligible = (
         matching if len(hosts) == len(machine.kinds) else matching & union(kind.ranks for kind in hosts)
     )
-    least = (unit.cores, unit.gpus, unit.memory)
-    if unit.exclusive and hosts:
-        least = (
-            min(kind.cores for kind in hosts),
-            min(kind.gpus for kind in hosts),
-            min(kind.memory for kind in hosts),
-        )
+    leasts = [kind.least(unit) for kind in hosts] or [(unit.cores, unit.gpus, unit.memory)]
+    least = (
+        min(each[0] for each in leasts),
+        min(each[1] for each in leasts),
+        min(each[2] for each in leasts),
+    )
     return Need(unit, part.count, part.per_node, eligible, unit.exclusive or fills, least, spread)
 
 

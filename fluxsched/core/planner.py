@@ -12,6 +12,7 @@ from fluxsched.core.easy import Easy
 from fluxsched.core.lane import URGENT, Group, Key, Lane, Ticket
 from fluxsched.core.matcher import Fit
 from fluxsched.core.placement import Placement
+from fluxsched.core.prices import NO_PRICE, Price
 from fluxsched.core.queue import Pool, Queue
 from fluxsched.core.rule import Rule
 from fluxsched.core.search import Budget, OutOfSteps
@@ -87,9 +88,9 @@ class Planner:
                 if pool.fronts and not (front := self.queue.lanes[pool.fronts[0][5].shape]).blocked:
                     self._wake(front)
 
-    def hold(self, holder: int, end: float, placement: Placement) -> None:
+    def hold(self, holder: int, end: float, placement: Placement, price: Price = NO_PRICE) -> None:
         tenure = (end, holder, placement)
-        self.board.hold(tenure)
+        self.board.hold(tenure, price)
         if self.rule.listens:
             self.rule.follow(tenure, True)
 
@@ -106,10 +107,11 @@ class Planner:
     def rebook(self, holder: int, end: float, placement: Placement) -> None:
         """Hold something that the policy did not choose, in place of what the holder had."""
         old = self.board.tenures.get(holder)
+        price = self.board.prices[holder] if old and old[2] is placement else NO_PRICE
         if old:
             self.release(holder)
         if placement:
-            self.hold(holder, end, placement)
+            self.hold(holder, end, placement, price)
             if (
                 not old
                 or end > old[0]
@@ -120,9 +122,7 @@ class Planner:
     def _wake_for(self, pool: Pool, freed: Placement) -> None:
         """Wake the lanes that counts say could now fit, and that could use a freed node."""
         view, machine = self.board.view, self.board.machine
-        idle = view.idle.intersection_cardinality(pool.usable)
-        cores = idle * machine.most_cores + view.partial_cores
-        gpus = idle * machine.most_gpus + view.partial_gpus
+        idle, cores, gpus = view.most(pool.usable)
         node_cores, node_gpus = machine.most_cores, machine.most_gpus
         if not freed.whole and pool.by_size:
             frees = [view.free(rank) for rank in freed.shares]

@@ -184,8 +184,7 @@ class Preemption:
             view = board.view.copy()
         barred = self._wanted()
         for booking in protected:
-            shares = Placement(NO_RANKS, booking.witness.shares)
-            barred = machine.join([barred, machine.minus(shares, barred)])
+            barred = machine.cover(barred, Placement(NO_RANKS, booking.witness.shares))
         return self.candidates.find(group, view, allowed, barred, time)
 
     def _claim(self, group: Group, victims: list[Victim], fit: Fit, start: Start) -> None:

@@ -10,6 +10,7 @@ from pyroaring import BitMap, FrozenBitMap
 from fluxsched.core.lane import Key, Lane
 from fluxsched.core.machine import Machine
 from fluxsched.core.placement import Placement
+from fluxsched.core.prices import Currencies
 from fluxsched.core.shape import Shape
 
 _NARROW = 16  # pools of up to so many nodes are found by rank, so that thousands of them cost nothing
@@ -32,7 +33,7 @@ class Queue:
         self._machine = machine
         self.lanes: dict[Shape, Lane] = {}  # empty lanes stay until `prune`
         self.size = 0
-        self.irregular = 0  # lanes in line that ask for anything but interchangeable nodes
+        self.currencies = Currencies()  # of the lanes that are in line
         self._pools: dict[FrozenBitMap, Pool] = {}
         self._wide: list[Pool] = []
         self._narrow: dict[int, list[Pool]] = {}
@@ -73,8 +74,7 @@ class Queue:
                 insort(pool.by_size, entry)
             else:
                 del pool.by_size[bisect_left(pool.by_size, entry)]
-            if not shape.nodes:
-                self.irregular += 1 if new else -1
+            self.currencies.count(shape.price[0], 1 if new else -1)
 
     def recheck(self, lane: Lane, resolve: bool) -> None:
         """Nodes went up or down; or, with `resolve`, the machine itself changed."""

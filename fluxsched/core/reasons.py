@@ -7,6 +7,7 @@ from fluxsched.core.core import Core
 from fluxsched.core.denial import describe
 from fluxsched.core.gang import Gang
 from fluxsched.core.lane import Group
+from fluxsched.core.matcher import Misfit
 from fluxsched.core.witness import allowed_at
 from fluxsched.formats.errors import counted, quoted
 
@@ -55,10 +56,12 @@ def reason(core: Core, group: Group, now: float) -> str:
         return DOWN
     board, pool = books.board, lane.pool
     needs = f"{'its gang needs' if type(group) is not Job else 'needs'} {describe(shape.needs)}"
-    if not shape.attempt(board.view, pool.usable):
-        also_down = len(pool.usable) < len(pool.ranks) and shape.attempt(board.view, pool.ranks)
+    if not shape.fits(board.view, pool.usable):
+        if not shape.only and shape.match(board.view, pool.usable) is Misfit.UNKNOWN:
+            return f"{needs}; the search for a placement among what is free reached its bound"
+        also_down = len(pool.usable) < len(pool.ranks) and shape.fits(board.view, pool.ranks)
         return f"{needs}; the nodes that suit it are {'busy or down' if also_down else 'busy'}"
-    if not shape.attempt(board.view, allowed_at(board, group, pool, now)):
+    if not shape.fits(board.view, allowed_at(board, group, pool, now)):
         barring = board.calendar.barring(now, now + group.duration, shape.guest)
         name = next(each.name for each in barring if each.ranks.intersect(pool.usable))
         return f"{needs}; the free nodes are reserved before it would end, by the reservation {quoted(name)}"

@@ -29,7 +29,7 @@ def restore(books: Books, events: list[Restore], notes: dict[str, Any]) -> list[
             _settle_overlap(books, holding)
         books.running[event.id] = holding
         if booked := books.booked(holding):
-            books.planner.hold(event.id, books.planned_end(holding), booked)
+            books.planner.hold(event.id, books.planned_end(holding), booked, books.price(event.id, booked))
         holdings.append(holding)
     books.planner.rule.disturb()
     return holdings

@@ -11,11 +11,13 @@ from fluxsched.core.levels import Groups
 from fluxsched.core.machine import Machine, union
 from fluxsched.core.matcher import Answer, Fit, Misfit, match
 from fluxsched.core.need import AnyNeed, Need, Size, level_named, resolve, size_of
-from fluxsched.core.packing import place
+from fluxsched.core.packing import capacity, place
 from fluxsched.core.parts import count_slots, flatten, pinned, ranges
 from fluxsched.core.placement import NO_RANKS, Placement
+from fluxsched.core.prices import NO_PRICE, WHOLE_NODE, Price
 from fluxsched.core.search import Budget
 from fluxsched.core.view import View
+from fluxsched.formats.count import Count
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.request import Request, Vertex
 
@@ -33,7 +35,9 @@ class Shape:
         self.eligible = NO_RANKS  # those of them that are large enough
         self.needs: list[AnyNeed] = []
         self.size = Size()
-        self.nodes = 0  # where it asks for just so many whole nodes, and any of the machine's will do
+        self.price = NO_PRICE
+        self.only: Need | None = None  # its one need, where that says all
+        self.ranges: list[Count] = []
         self.refusal = ""  # why it can never run
 
     def resolve(self) -> None:
@@ -62,10 +66,17 @@ class Shape:
         answer = self.match(view, allowed)
         return None if isinstance(answer, Misfit) else answer
 
+    def fits(self, view: View, allowed: BitMap) -> bool:
+        """As `attempt`, but a single need is only counted."""
+        if self.only:
+            return self.may_fit(view, allowed) and capacity(self.only, view, allowed) == self.only.count
+        return self.attempt(view, allowed) is not None
+
     def never_fits(self, ranks: BitMap) -> bool:
         """Whether it is proven not to fit on these nodes, even when they are empty."""
         allowed = self.eligible & ranks
-        return self.match(View(self.machine, allowed), allowed) is Misfit.NO
+        empty = View(self.machine, allowed)
+        return not self.fits(empty, allowed) if self.only else self.match(empty, allowed) is Misfit.NO
 
 
 class Siting(Struct, frozen=True, cache_hash=True):
@@ -84,7 +95,6 @@ class JobShape(Shape):
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
         self.within: Groups | None = None
-        self.only: Need | None = None  # its one need, where that says all
         self._near = BitMap(siting.near) if siting.near else None
         self.resolve()
 
@@ -105,11 +115,21 @@ class JobShape(Shape):
         self.only = first if len(self.needs) == 1 and isinstance(first, Need) and not self.within else None
         self.eligible = first.eligible if self.only else union(need.eligible for need in self.needs)
         self.size = size_of(self.needs)
-        any_nodes = self.only and len(self.eligible) == len(machine.present) and not self.ranges
-        self.nodes = self.size.whole if any_nodes else 0
+        self.price = self._price(self.only) if self.only and not self.ranges else NO_PRICE
         self.refusal = ""
         if self.never_fits(machine.present):
             self.refusal = explain(machine, self.needs, self.matching, self.within, bool(request.constraint))
+
+    def _price(self, need: Need) -> Price:
+        machine = self.machine
+        if need.whole and len(need.eligible) == len(machine.present):
+            return WHOLE_NODE, need.count
+        anywhere = len(self.matching) == len(machine.present) and need.per_node >= need.count
+        return (
+            (need.unit, need.count)
+            if anywhere and not (need.unit.structured or need.unit.exclusive)
+            else NO_PRICE
+        )
 
     def needs_of(self, resources: tuple[Vertex, ...]) -> list[AnyNeed]:
         machine, spread = self.machine, self.request.spread

@@ -134,13 +134,13 @@ def load_snapshot(
     books.noted_memory = set(snapshot.noted_memory)
     preemption.pauses.paused = {job: copy(each) for job, each in snapshot.paused.items()}
     preemption.pauses.leaving = {job: copy(each) for job, each in snapshot.leaving.items()}
-    for end, holder, placement in snapshot.tenures:
-        books.planner.hold(holder, end, placement)
     for holding in map(copy, snapshot.running):
         books.running[holding.id] = holding
         preemption.granted(holding)
         if holding.ask and holding.ask.gang:
             gangs.restore(holding)
+    for end, holder, placement in snapshot.tenures:
+        books.planner.hold(holder, end, placement, books.price(holder, placement))
     same_order = (snapshot.settings.policy, snapshot.settings.order) == (
         books.settings.policy,
         books.settings.order,
@@ -166,8 +166,8 @@ def load_snapshot(
             gang.lost = Counter(state.lost)
             if state.floor_until is not None:
                 gangs.floors.enter(gang, state.floor_until, state.floor_id)
-        elif state.floor_until is not None and state.floor_id in books.board.tenures:
-            books.planner.release(state.floor_id)
+        elif state.floor_until is not None:
+            gangs.floors.discard((state.user, state.name), state.floor_id)
     gangs.tend()
     _load_plans(snapshot, books, gangs, preemption)
 

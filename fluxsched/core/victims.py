@@ -16,7 +16,7 @@ from fluxsched.core.books import Holding
 from fluxsched.core.matcher import Fit
 from fluxsched.core.packing import capacity
 from fluxsched.core.placement import Placement
-from fluxsched.core.shape import JobShape, Shape
+from fluxsched.core.shape import Shape
 from fluxsched.core.view import View
 
 _COUNTLESS = 2**60
@@ -41,7 +41,7 @@ class Trial:
 
     def __init__(self, shape: Shape, view: View, allowed: BitMap) -> None:
         self.shape, self.view, self.allowed = shape, view, allowed
-        self._need = shape.only if isinstance(shape, JobShape) else None
+        self._need = shape.only
         self._counting = (
             replace(self._need, count=_COUNTLESS) if self._need and not self._need.whole else None
         )
@@ -99,14 +99,13 @@ def choose(trial: Trial, candidates: list[Victim], steps: int) -> list[Victim] |
 
 
 def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
-    plain = isinstance(trial.shape, JobShape) and trial.shape.only
     next_try = 1
     for count, victim in enumerate(ordered, 1):
         trial.evict(victim)
         if count >= next_try or count == len(ordered):
             if trial.fits():
                 return _prune(trial, ordered[:count])
-            next_try = count + (1 if plain else 1 + count // 8)
+            next_try = count + (1 if trial.shape.only else 1 + count // 8)
     for victim in ordered:
         trial.spare(victim)
     return None

@@ -93,6 +93,15 @@ class View:
                         filed = self._buckets[key] = BitMap()
                 filed.add(rank)
 
+    def most(self, allowed: BitMap) -> tuple[int, int, int]:
+        """Upper bounds on the idle nodes, cores and GPUs that are free on these nodes."""
+        idle, machine = self.idle.intersection_cardinality(allowed), self.machine
+        return (
+            idle,
+            idle * machine.most_cores + self.partial_cores,
+            idle * machine.most_gpus + self.partial_gpus,
+        )
+
     def free(self, rank: int) -> Share:
         return self.machine.kind_of[rank].full if rank in self.idle else self.partial.get(rank, NO_SHARE)
 

@@ -9,12 +9,13 @@ from fluxsched.core import events as e
 from fluxsched.core.decisions import Refused
 from fluxsched.core.settings import POLICIES
 from fluxsched.core.why import varied
-from tests.core.brute_force import fits, free_of, random_want, sizes_of
+from tests.core.brute_force import Want, fits, free_of, random_want, sizes_of
 from tests.core.test_state_machine import SEEDS, unlike_nodes
 from tests.core.world import START, World, machine, nodes
 
 FOUR = machine(("0-3", "0-7"))
 POOLS = machine(("0-3", "0-7"), properties={"a": "0-1", "b": "2-3"})
+STYLES = ["nodes", "slots", "any", "any"]  # the first two are planned by counts alone
 PLANNERS = ["easy", "sjbf", "conservative"]
 
 
@@ -32,7 +33,7 @@ def earliest_start(world, want):
     return inf
 
 
-def churn(rng, world, whole):
+def churn(rng, world, style):
     """Submits a job or ends one, at or before its limit. Returns the new job and what it wants."""
     running = world.having("running")
     if running and rng.random() < 0.45:
@@ -43,7 +44,10 @@ def churn(rng, world, whole):
             world.free(rng.choice(running))
         return {}
     want = random_want(rng, list(range(5)))
-    want = want._replace(exclusive=True, cores=1, gpus=0, ranks=None) if whole else want
+    if style == "nodes":
+        want = want._replace(exclusive=True, cores=1, gpus=0, ranks=None)
+    elif style == "slots":
+        want = Want(rng.randint(1, 8), 2)
     return {world.submit(want.resources, rng.choice([10, 40, 100, 400]), **want.system).id: want}
 
 
@@ -52,7 +56,7 @@ def churn(rng, world, whole):
 def test_no_backfilled_job_delays_the_head(policy, seed):
     rng, world, wants, promised = random.Random(seed), World(unlike_nodes(), policy=policy), {}, {}
     for _ in range(120):
-        wants |= churn(rng, world, whole=seed % 3 == 0)
+        wants |= churn(rng, world, STYLES[seed % 4])
         for head in world.having("waiting")[:1]:
             start = earliest_start(world, wants[head.id])
             assert world.now < start <= promised.get(head.id, inf)
@@ -66,7 +70,7 @@ def test_no_backfilled_job_delays_the_head(policy, seed):
 def test_conservative_promises_only_move_earlier_and_are_kept(seed):
     rng, world, promised = random.Random(seed), World(unlike_nodes(), policy="conservative"), {}
     for step in range(120):
-        churn(rng, world, whole=seed % 3 == 0 or (seed % 3 == 1 and step % 40 < 30))
+        churn(rng, world, STYLES[(seed + (seed % 2) * (step // 30)) % 4])
         if step == 70:
             world.split()
         world.annotate()
@@ -99,7 +103,7 @@ def test_a_variant_that_why_says_would_start_now_does_start(policy):
         rng, world = random.Random(seed), World(unlike_nodes(), policy=policy)
         world.tell(e.Reserve("maintenance", START + 300, START + 400, BitMap([seed % 5])))
         for _ in range(60):
-            churn(rng, world, whole=seed % 3 == 0)
+            churn(rng, world, STYLES[seed % 4])
             if waiting := world.having("waiting"):
                 job = rng.choice(waiting)
                 account = world.why(job)

@@ -2,6 +2,7 @@ import random
 from itertools import combinations
 
 import pytest
+from msgspec.structs import replace
 
 from fluxsched.core import events as e
 from fluxsched.core.decisions import Refused
@@ -195,7 +196,7 @@ def test_a_crash_after_the_pause_and_before_the_grant_leaves_nobody_stopped():
 def test_a_nested_instance_is_never_paused():
     world = World(GPUS)
     old = world.offer("slot/core=8", priority=1, preemptible_after=0, sched={"preempt": "pause"})
-    old.submit.ask = old.submit.ask.__replace__(nested=True)
+    old.submit.ask = replace(old.submit.ask, nested=True)
     world.tell(old.submit)
     with pytest.raises(Refused, match="instance of its own"):
         world.tell(e.Pause(old.id))

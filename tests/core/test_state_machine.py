@@ -118,6 +118,11 @@ def drain(world):
     for _ in range(1000):
         world.advance(61)
         if not world.having("running"):
+            world.annotate()
+            for job in world.having("waiting"):
+                if "reached its bound" in job.reason:
+                    world.cancel(job)
+        if not world.having("running"):
             world.advance(61)
             if not world.having("running"):
                 break

@@ -151,7 +151,8 @@ class World:
         if isinstance(decision, d.Stop):
             assert f"pause/{job.id}" in self.notes, "a pause was signalled before it was stored"
         if isinstance(decision, d.Continue) and f"leave/{job.id}" not in self.notes:
-            assert not any(job.units & other.units for other in self.having("running") if other is not job)
+            others = [other for other in self.having("running") if other is not job and not other.stopped]
+            assert not any(job.units & other.units for other in others)
         if isinstance(decision, d.Stop | d.Continue):
             job.stopped = isinstance(decision, d.Stop)
             return e.Signalled(job.id, job.stopped, True) if self.confirms else None
