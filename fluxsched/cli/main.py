@@ -1,13 +1,18 @@
 """The entry point. A command's module is imported only when it runs, so that `serve` starts quickly."""
 
 import importlib
+import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
+from click.exceptions import Exit, NoArgsIsHelpError
 
-from fluxsched.formats.errors import FluxschedError
+from fluxsched.cli.output import complain
+from fluxsched.formats.errors import FluxschedError, quoted
 
 _MODULES = {
     "serve": ("serve", "manager", "keygen"),
@@ -21,8 +26,30 @@ _MODULES = {
     "top": ("top",),
     "replay": ("replay",),
     "discover": ("discover",),
+    "completion": ("completion",),
 }
 _COMMANDS = {command: module for module, commands in _MODULES.items() for command in commands}
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except NoArgsIsHelpError:
+        raise
+    except click.UsageError as fault:
+        cause = " ".join(fault.format_message().split()).rstrip(".")
+        remedy = f" (see `{fault.ctx.command_path} --help`)" if fault.ctx else ""
+        complain(cause + remedy)
+        raise Exit(fault.exit_code) from None
+    except FluxschedError as fault:
+        complain(fault)
+        raise Exit(fault.exit_code) from None
+    except KeyboardInterrupt:
+        raise Exit(130) from None
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush complains
+        raise Exit(141) from None
 
 
 class _LazyGroup(click.Group):
@@ -36,18 +63,34 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            guess = "".join(f"; did you mean {each}?" for each in get_close_matches(args[0], _COMMANDS, 1))
+            ctx.fail(f"there is no command {quoted(args[0])}{guess}")
+        return super().resolve_command(ctx, args)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_errors():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name must not fail in a narrow locale
+            sys.stdout.reconfigure(errors="replace")
+        with _one_line_errors():
             return super().invoke(ctx)
-        except FluxschedError as fault:
-            click.echo(f"fluxsched: {fault}", err=True)
-            ctx.exit(fault.exit_code)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush complains
-            ctx.exit(141)
 
 
-@click.group(cls=_LazyGroup, name="fluxsched", context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_LazyGroup,
+    name="fluxsched",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="Exit codes: 1 bad input or another failure, 2 bad usage, 3 no daemon answers, 4 not found, "
+    "5 not allowed, 6 the job can never run, 7 the job is in the wrong state.",
+)
 @click.version_option(package_name="fluxsched")
 def main() -> None:
     """Decide which job gets which nodes, cores and GPUs."""

@@ -1,0 +1,103 @@
+"""`fluxsched submit`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fluxsched.api.messages import MAX_SUBMIT
+from fluxsched.api.rpc import ApiError, Code
+from fluxsched.cli.connection import Daemon, connected
+from fluxsched.cli.job_flags import JobFlags, job_options
+from fluxsched.cli.output import complain, json_option, show, show_json
+from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.formats.shape import parse_shape
+
+if TYPE_CHECKING:
+    from fluxsched.importers.kubernetes.members import Submission
+
+_SHAPE = re.compile(r"\[|(slot|node)([={/]|$)")
+_FILE = re.compile(r"-|.*\.(ya?ml|json)(\.gz)?", re.IGNORECASE)
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, type=click.Path(), metavar="[FILE... | SHAPE]")
+@job_options
+@click.option("--copies", type=click.IntRange(1, MAX_SUBMIT), default=1, metavar="N", help="Submit N alike.")
+@click.option("--hold", is_flag=True, help="Keep it out of the queue until `fluxsched unhold`.")
+@click.option("--once", metavar="KEY", help="The same KEY again gives the same jobs, so a retry is safe.")
+@click.option("--wait", is_flag=True, help="Return only when it has started.")
+@click.option("--dry-run", is_flag=True, help="Print the jobspec, or a manifest's totals; submit nothing.")
+@json_option
+@connected
+def submit(
+    daemon: Daemon,
+    arguments: tuple[str, ...],
+    copies: int,
+    hold: bool,
+    once: str | None,
+    wait: bool,
+    dry_run: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Ask for resources, and print the job's id.
+
+    Describe the job with flags, an RFC 46 shape, or FILEs (- is standard input) of YAML or JSON jobspecs
+    or Kubernetes manifests. All of the jobs are taken, or none.
+
+    Nothing is executed; `fluxsched run` does that. The job has no holder process, so it keeps its
+    resources until `fluxsched release` or `cancel`, or a grace time after its time limit or preemption.
+    It cannot be paused unless a client attaches to it.
+    """
+    flags = JobFlags(**given)
+    submission = _read(arguments, flags)
+    if len(submission.jobspecs) * copies > MAX_SUBMIT:
+        raise click.UsageError(f"at most {MAX_SUBMIT} jobs can be submitted at once")
+    jobspecs = [jobspec for jobspec in submission.jobspecs for _ in range(copies)]
+    if dry_run:
+        if submission.gangs and as_json:
+            show_json({"gangs": submission.gangs, "jobspecs": jobspecs})
+        elif submission.gangs:
+            show(map(str, submission.gangs))
+        else:
+            for jobspec in jobspecs:
+                show_json(jobspec)
+        return
+    ids = daemon.client.submit_many(jobspecs, priority=flags.priority, key=once, hold=hold)
+    if as_json:
+        show_json({"id": ids[0], "ids": ids})
+    else:
+        show(map(str, ids))
+    for job in map(daemon.client.wait, ids if wait else ()):
+        if job.t_start is None:
+            code = Code.IMPOSSIBLE if job.state == "denied" else Code.WRONG_STATE
+            raise ApiError(code, f"job {job.id} was {job.state} before it started: {job.note}".rstrip(": "))
+
+
+def _read(arguments: tuple[str, ...], flags: JobFlags) -> "Submission":
+    from fluxsched.importers.kubernetes.members import Submission
+    from fluxsched.importers.submission import read_submission
+
+    sized = flags.has_counts or flags.shape
+    if not arguments:
+        return Submission([flags.jobspec(["lease"])])
+    first = arguments[0]
+    if len(arguments) == 1 and not flags.shape and _SHAPE.match(first) and not os.path.exists(first):
+        flags.shape = parse_shape(first)
+        return Submission([flags.jobspec(["lease"])])
+    if sized and _FILE.fullmatch(first):
+        raise click.UsageError(
+            "a file says which resources it needs: leave out -N, -n, -c, -g, -x and --shape"
+        )
+    if sized:  # as people write it for Flux
+        complain("the command is only recorded in the jobspec; `fluxsched run` would execute it")
+        return Submission([flags.jobspec(arguments)])
+    if not _FILE.fullmatch(first) and not os.path.exists(first):
+        raise FluxschedError(f"there is no file {quoted(first)}; to execute a command, use `fluxsched run`")
+    submission = read_submission([sys.stdin.buffer if name == "-" else Path(name) for name in arguments])
+    submission.jobspecs = [flags.applied_to(jobspec) for jobspec in submission.jobspecs]
+    return submission

@@ -1,0 +1,69 @@
+"""Finds this host in the inventory, and starts the command on what a lease holds of it."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterable
+
+from fluxsched.api.async_client import AsyncClient
+from fluxsched.api.lease import LeaseView
+from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.formats.hostlist import expand_hostlist
+from fluxsched.importers.discovery import cpus_of_cores, gpu_environment
+from fluxsched.runner.order import NOT_EXECUTABLE, NOT_FOUND, Order
+from fluxsched.runner.processes import die_with_parent
+
+
+class CannotExecute(FluxschedError):
+    def __init__(self, program: str, fault: OSError) -> None:
+        super().__init__(f"cannot run {quoted(program)}: {fault.strerror}; check its path and its mode")
+        self.code = NOT_FOUND if isinstance(fault, FileNotFoundError) else NOT_EXECUTABLE
+
+
+async def find_host(client: AsyncClient, order: Order) -> str:
+    """A daemon on this host that has only one node means this one, whatever it calls it."""
+    inventory = (await client.resources()).inventory
+    listed = ",".join(inventory.execution.nodelist) if inventory else ""
+    hosts, own = expand_hostlist(listed), order.host or os.uname().nodename
+    if own in hosts:
+        return own
+    if not order.host:
+        short = own.partition(".")[0].lower()
+        alike = [host for host in hosts if host.partition(".")[0].lower() == short]
+        if len(alike) == 1:
+            return alike[0]
+        if len(hosts) == 1 and not (order.address or "").startswith("tcp://"):
+            return hosts[0]
+    raise FluxschedError(
+        f"this host, {quoted(own)}, is none of the daemon's nodes {quoted(listed)}: "
+        "run the command on one of them, or say which one this is with --host"
+    )
+
+
+def launch(order: Order, lease: LeaseView, group: int, mask: Iterable[int]) -> int:
+    """Start the command in the process group `group`, with this signal mask. Returns its pid."""
+    (cores,), (gpus,) = lease.cores.values(), lease.gpus.values()
+    environment = os.environ | gpu_environment(gpus) | {"FLUXSCHED_JOB_ID": str(lease.id)}
+    environment.pop("FLUXSCHED_RESUMING", None)
+    if lease.job.resuming:
+        environment["FLUXSCHED_RESUMING"] = "1"
+
+    def prepare() -> None:
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    own_cpus = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, cpus_of_cores(cores))  # which the command inherits
+    except (FluxschedError, OSError) as fault:
+        order.warn(f"the command is not bound to its cores ({fault}): compare with `fluxsched discover`")
+    try:
+        child = subprocess.Popen(
+            order.command, env=environment, close_fds=False, process_group=group, preexec_fn=prepare
+        )
+    except OSError as fault:
+        raise CannotExecute(order.command[0], fault) from None
+    finally:
+        os.sched_setaffinity(0, own_cpus)
+    child.returncode = 0  # the keeper reaps all children itself, so Popen must not
+    return child.pid
