@@ -9,6 +9,7 @@ from fluxsched.core.core import Core
 
 _QUIET = 0.03  # seconds without news after which the queue counts as settled
 _LONGEST_WAIT = 1.0  # for a queue that never settles, unless the work is so long that it needs more rest
+_REFRESH = 30.0  # estimates move with the clock alone, as when a job is overdue
 _REST_WHEN_BUSY, _REST_WHEN_QUIET = 20, 1  # times the CPU time of the last pass
 _NOTES_A_SECOND = 1000  # past the first jobs
 _SLICE = 0.0002
@@ -41,7 +42,11 @@ class Annotating:
     async def keep_front(self) -> None:
         core, worked, told = self._core, 0.0, -1
         while True:
-            await self._news.wait()
+            try:
+                async with asyncio.timeout(max(_REFRESH, worked * _REST_WHEN_BUSY)):
+                    await self._news.wait()
+            except TimeoutError:
+                told = -1
             deadline = time.monotonic() + max(_LONGEST_WAIT, worked * _REST_WHEN_BUSY)
             seen = -1
             while core.version != seen and time.monotonic() < deadline:

@@ -1,8 +1,8 @@
 """The link to a Flux broker, over its Unix socket."""
 
 import asyncio
+import errno
 import os
-from pathlib import Path
 from typing import cast
 
 import structlog
@@ -34,12 +34,16 @@ async def connect_flux(uri: str) -> Link:
     try:
         await asyncio.get_running_loop().create_unix_connection(lambda: link, path)
         status = await asyncio.wait_for(link.greeting, _GREETING_PATIENCE)
+    except PermissionError:
+        status = errno.EACCES
     except OSError as fault:
         link.close()
-        lost = LinkLost if Path(path).parent.exists() else Vanished
-        raise lost(
-            f"no Flux broker answers at {path} ({fault.strerror or 'timed out'}): check the URI"
-        ) from None
+        lost = LinkLost if os.path.exists(os.path.dirname(path)) else Vanished
+        why = fault.strerror or str(fault) or "timed out"
+        raise lost(f"no Flux broker answers at {path} ({why}): check the URI") from None
+    except asyncio.CancelledError:
+        link.close()
+        raise
     if status:
         link.close()
         raise FluxschedError(
@@ -105,5 +109,6 @@ class _FluxLink(asyncio.Protocol):
         return messages
 
     def close(self) -> None:
+        self.greeting.cancel()
         if self._transport:
             self._transport.close()

@@ -30,9 +30,10 @@ class Notes:
             try:
                 rows = self._open().execute("SELECT key, value FROM notes ORDER BY key").fetchall()
                 self._known = {json.loads(key): json.loads(value) for key, value in rows}
-            except (sqlite3.Error, ValueError) as fault:
+            except (sqlite3.Error, ValueError, TypeError) as fault:
+                self.close()
                 raise FluxschedError(
-                    f"cannot read {path} ({fault}): restore it, or move it away to lose the reservations in it"
+                    f"cannot read {path} ({fault}): restore it, or move it away and lose its reservations"
                 ) from None
 
     def _open(self) -> sqlite3.Connection:

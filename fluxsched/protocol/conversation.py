@@ -5,7 +5,7 @@ Feed it what has arrived with `receive`, call `turn` then and at `wake_at`, and 
 
 import errno
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import inf
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ import structlog
 from fluxsched.core.annotations import Note
 from fluxsched.core.core import Core
 from fluxsched.core.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
-from fluxsched.core.events import Event, Inventory, Recall, Signalled, Update
+from fluxsched.core.events import Cancel, Event, Free, Inventory, Recall, Signalled, Submit, Update
 from fluxsched.formats.errors import FluxschedError, FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.resource_set import ResourceSet, parse_resource_set, read_properties
@@ -22,17 +22,16 @@ from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
 from fluxsched.formats.topology import Topology
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.hello import Hello
+from fluxsched.protocol.hold import Hold
 from fluxsched.protocol.message import REQUEST, RESPONSE, Message
 from fluxsched.protocol.payloads import AcquireResponse, ReadyRequest, ReadyResponse
-from fluxsched.protocol.replies import Replies
+from fluxsched.protocol.replies import Commit, Replies
 from fluxsched.protocol.requests import Requests
 from fluxsched.protocol.rpc import Rpc
 from fluxsched.protocol.services import Taken, register
 from fluxsched.protocol.signals import Signals
 
 _REQUESTS_A_TURN = 512
-_QUEUE_WAIT = 0.25  # seconds without an alloc after which the queue that ready announced is given up on
-_LONGEST_BACK_OFF = 5.0
 
 _read_acquire = reader(AcquireResponse)
 _read_ready = reader(ReadyResponse)
@@ -63,14 +62,14 @@ class Host(Protocol):
 class Conversation:
     def __init__(self, host: Host, broker: bool, replace: bool = False) -> None:
         self._host, self._broker = host, broker
+        self._may_replace = broker and not replace
         self._rpc = Rpc()
         self.core: Core | None = None
         self.ready = False
         self.wake_at = inf
         self._now = 0.0
         self._backlog: deque[Message] = deque()
-        self._announced = self._allocs_seen = self._failures_seen = 0
-        self._hold_until = 0.0
+        self._hold = Hold()
         self._restored = False
         if broker:
             register(self._rpc, replace, self._acquire)
@@ -110,6 +109,8 @@ class Conversation:
             self.core.apply(event, self._now)
         except Refused as fault:
             log.warning("the core refused an event", why=str(fault))
+        if isinstance(event, Free) and event.id not in self.core.books.running:
+            self._signals.ended(event.id)
 
     # The handshake
 
@@ -120,9 +121,7 @@ class Conversation:
         if response.aux in (errno.ECANCELED, errno.ENODATA):
             raise ShutDown
         if response.aux == errno.EBUSY:
-            raise Taken(
-                "another scheduler has acquired the resources: add --replace to unload it, or stop it"
-            )
+            raise Taken("the resources", self._may_replace)
         if response.aux:
             raise FluxschedError(f"cannot acquire resources: {response.error_text}")
         news = _read_acquire(response.payload)
@@ -138,13 +137,13 @@ class Conversation:
         key = _scheduling_key(resources)
         topology = self._host.describe(resources, key.topology if key else Topology())
         core = self.core = self._host.make_core(Inventory.of(resources, up, topology))
-        self._replies = Replies(self._rpc, core, self._broker, key, self._tell)
+        self._replies = Replies(self._rpc, core, key, self._committed if self._broker else None)
         self._signals = Signals(self._rpc, core, self._broker, self._tell)
-        self._requests = Requests(self._rpc, core, self._replies, self._signals)
+        self._requests = Requests(self._rpc, core, self._replies, self._signals, self._hold)
         self._hello = Hello(self._rpc, self._broker, self._tell, self._greeted)
 
     def _greeted(self) -> None:
-        self._tell(Recall(self._host.recall()))
+        self._tell(Recall(self._hello.implied_notes | self._host.recall()))
         self._restored = True
         self._rpc.call("job-manager.sched-ready", ReadyRequest("unlimited"), self._readied)
 
@@ -155,9 +154,7 @@ class Conversation:
         assert core
         self.ready = True
         self._hello.reconcile(lambda job: job in core.books.running)
-        self._announced = _read_ready(response.payload).count
-        if self._announced:
-            self._hold_until = self._now + _QUEUE_WAIT
+        self._hold.announced(_read_ready(response.payload).count, self._now)
 
     # Scheduling
 
@@ -175,30 +172,15 @@ class Conversation:
                 if requests.priorities:
                     break
         self.wake_at = inf
-        if self.ready and not requests.priorities and not self._holds_back(now):
+        if self._hold.holds(now):
+            self.wake_at = self._hold.until
+        elif self.ready and not requests.priorities:
             if decisions := core.decide(now):
                 self._carry_out(decisions)
             self._signals.send(now, self._replies.committing)
             self.wake_at = now if core.books.out else min(core.wake_at, self._signals.wake_at)
         if backlog or requests.priorities:
             self.wake_at = now
-
-    def _holds_back(self, now: float) -> bool:
-        """Deciding waits for the queue that ready announced, which may come in any order, and for a failing KVS."""
-        allocs, failures = self._requests.allocs, self._replies.failed_commits
-        if self._announced and allocs != self._allocs_seen:
-            self._allocs_seen = allocs
-            self._hold_until = now + _QUEUE_WAIT if allocs < self._announced else 0.0
-        if failures != self._failures_seen:
-            self._failures_seen = failures
-            self._hold_until = (
-                now + min(_LONGEST_BACK_OFF, 0.05 * 2 ** min(failures, 10)) if failures else 0.0
-            )
-        if now < self._hold_until <= now + _LONGEST_BACK_OFF:
-            self.wake_at = self._hold_until
-            return True
-        self._announced, self._hold_until = 0, 0.0
-        return False
 
     def _carry_out(self, decisions: list[Decision]) -> None:
         notes = [each for each in decisions if type(each) is Remember]
@@ -218,6 +200,30 @@ class Conversation:
         if grants:
             self._replies.grant(grants)
         self._host.decided(decisions)
+
+    def _committed(self, commit: Commit, response: Message) -> None:
+        """Grants whose R is not stored, or whose target has gone down meanwhile, wait again."""
+        core = self.core
+        assert core
+        cancelled = [each.id for each in commit.grants if self._replies.committing.pop(each.id, False)]
+        if response.aux:
+            self._hold.commit_failed(self._now)
+            log.error("the KVS refused a commit; its jobs wait again", why=response.error_text)
+        else:
+            self._hold.commit_succeeded()
+            up = core.machine.up
+            if up is commit.up or all(each.placement.ranks <= up for each in commit.grants):
+                self._replies.succeed(commit)
+                return
+        # The batch is taken back whole, so that no gang is split.
+        holdings = [core.books.running[each.id] for each in commit.grants]
+        for holding in holdings:
+            self._tell(Free(holding.id))
+        for holding in holdings:
+            assert holding.ask
+            self._tell(Submit(holding.id, holding.ask, holding.user, holding.priority, holding.submitted))
+        for job in cancelled:
+            self._tell(Cancel(job))
 
     def annotate(self, notes: Iterable[Note]) -> None:
         for note in notes:

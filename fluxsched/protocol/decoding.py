@@ -10,7 +10,7 @@ from fluxsched.formats.errors import FormatError
 
 T = TypeVar("T")
 
-_TOKEN = re.compile(rb'"id"\s*:\s*([0-9]{1,20})\b(?![.eE])|"[^"\\]*+(?:\\.[^"\\]*+)*+"|([\[{]+)|([\]}]+)')
+_TOKEN = re.compile(rb'"id"\s*:\s*([0-9]{1,20})\b(?![.eE])|"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{]+)|([\]}]+)')
 
 
 def reader(wanted: type[T]) -> Callable[[bytes | msgspec.Raw | None], T]:

@@ -15,7 +15,7 @@ from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import Entry, RLite, Time, read_entries
 from fluxsched.protocol import kvs
 from fluxsched.protocol.decoding import reader, salvage_id
-from fluxsched.protocol.message import Message
+from fluxsched.protocol.message import Message, shown
 from fluxsched.protocol.payloads import HelloRequest, HelloResponse, RaiseRequest
 from fluxsched.protocol.rpc import Rpc
 
@@ -56,6 +56,7 @@ class Hello:
         self._listed = False
         self._has_job_info = True
         self._restored: set[int] = set()
+        self.implied_notes: dict[str, object] = {}  # so that a job goes on even if its own note is lost
         rpc.call(_TOPIC, HelloRequest(partial_ok=True), self._heard, streaming=True)
 
     def _heard(self, response: Message) -> None:
@@ -135,6 +136,8 @@ class Hello:
             )
             ask = None
         self._restored.add(job.id)
+        if job.paused:
+            self.implied_notes[f"pause/{job.id}"] = {"note": "paused before a restart", "by_hand": False}
         self._tell(
             Restore(
                 job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration
@@ -147,7 +150,7 @@ class Hello:
         if job is not None:
             note = f"the scheduler could not read this job's resources: {why}"
             self._rpc.call(
-                "job-manager.raise", RaiseRequest(job, 0, "scheduler-restart", note), lambda _: None
+                "job-manager.raise", RaiseRequest(job, 0, "scheduler-restart", shown(note)), lambda _: None
             )
 
     def reconcile(self, holds: Callable[[int], bool]) -> None:
@@ -159,10 +162,15 @@ class Hello:
                 for job_id in sorted(filter(holds, unseen)):
                     self._tell(Free(job_id))
             elif not response.aux:
-                job = _read_hello(response.payload)
-                if job.id in unseen and job.free and holds(job.id):
-                    self._tell(Free(job.id, parse_idset(job.free)))
-                unseen.discard(job.id)
+                try:
+                    job = _read_hello(response.payload)
+                except FormatError:
+                    unseen.clear()  # it could be any of them, so none can be taken for gone
+                    raise
+                if job.id in unseen:
+                    unseen.remove(job.id)
+                    if job.free and holds(job.id):
+                        self._tell(Free(job.id, parse_idset(job.free)))
 
         if unseen and self._broker:
             self._rpc.call(_TOPIC, HelloRequest(partial_ok=True), heard, streaming=True)

@@ -18,8 +18,18 @@ MAX_MESSAGE = 2**28
 
 _HEADER = struct.Struct("!BBBBIIII")
 _MAGIC, _VERSION = 0x8E, 1
+_LONGEST_TEXT = 2000
 _USER = os.getuid()
 _encode_json = msgspec.json.Encoder().encode
+
+
+def shown(text: str) -> str:
+    """Text for the other side, which prints it as it is: users' names in it must not act on a terminal."""
+    if len(text) > _LONGEST_TEXT:
+        text = text[:_LONGEST_TEXT] + "..."
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class Message(Struct, gc=False):
@@ -36,14 +46,14 @@ class Message(Struct, gc=False):
     @property
     def error_text(self) -> str:
         """What an error response says."""
-        return (self.payload or b"").decode(errors="replace") or os.strerror(self.aux & 0xFFFF)
+        return shown((self.payload or b"").decode(errors="replace")) or os.strerror(self.aux & 0xFFFF)
 
     def reply(self, payload: Any = None) -> "Message":
         body = None if payload is None else _encode_json(payload)
         return Message(RESPONSE, self.topic, body, self.tag, self.flags & STREAMING, 0, self.routes)
 
     def refuse(self, errnum: int, text: str = "") -> "Message":
-        body = text.encode(errors="replace") or None
+        body = shown(text).encode() or None
         return Message(RESPONSE, self.topic, body, self.tag, self.flags & STREAMING, errnum, self.routes)
 
 

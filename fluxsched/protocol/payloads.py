@@ -33,7 +33,10 @@ class HelloRequest(_Payload):
 
 
 class HelloResponse(_Payload):
-    """One job that holds resources. Without a broker it also carries the job's `R` and `jobspec`."""
+    """One job that holds resources. Without a broker it also carries the job's `R` and `jobspec`.
+
+    `paused` is beyond the RFCs: the job has been told to stop, and waits for the scheduler's SIGCONT.
+    """
 
     id: JobId
     priority: Priority
@@ -42,6 +45,7 @@ class HelloResponse(_Payload):
     free: str = ""
     R: Raw = Raw()
     jobspec: Raw = Raw()
+    paused: bool = False
 
 
 class ReadyRequest(_Payload):

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from functools import partial
 
 import msgspec
-import structlog
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, Struct
+from pyroaring import BitMap
 
 from fluxsched.core.annotations import Note
 from fluxsched.core.core import Core
 from fluxsched.core.decisions import Grant
-from fluxsched.core.events import Cancel, Event, Free, Submit
 from fluxsched.formats.scheduling import SchedulingKey
 from fluxsched.protocol import kvs
-from fluxsched.protocol.message import RESPONSE, Message
+from fluxsched.protocol.message import RESPONSE, Message, shown
 from fluxsched.protocol.payloads import (
     ANNOTATE,
     CANCEL,
@@ -30,9 +29,15 @@ _TOPIC = "sched.alloc"
 _CLEARED = Annotations(SchedNotes(None, None))
 _encode = msgspec.json.Encoder().encode
 
-log = structlog.get_logger()
-
 _Address = tuple[tuple[bytes, ...], int]
+
+
+class Commit(Struct, gc=False):
+    """One batch of grants."""
+
+    grants: list[Grant]
+    written: list[tuple[int, bytes]]  # each job's R
+    up: BitMap  # when it was decided
 
 
 class Replies:
@@ -40,21 +45,14 @@ class Replies:
         self,
         rpc: Rpc,
         core: Core,
-        broker: bool,
         scheduling: SchedulingKey | None,
-        tell: Callable[[Event], None],
+        committed: Callable[[Commit, Message], None] | None,
     ) -> None:
-        self._rpc, self._core, self._broker, self._scheduling, self._tell = (
-            rpc,
-            core,
-            broker,
-            scheduling,
-            tell,
-        )
+        """`committed` gets the KVS's answers. Without it there is no KVS."""
+        self._rpc, self._core, self._scheduling, self._committed = rpc, core, scheduling, committed
         self._usual: _Address | None = None
         self._unusual: dict[int, _Address] = {}  # nearly every alloc comes the same way, so few are kept
         self.committing: dict[int, bool] = {}  # whether a cancel has come for each meanwhile
-        self.failed_commits = 0  # in a row
 
     def expect(self, job: int, alloc: Message) -> None:
         address = (alloc.routes, alloc.tag)
@@ -65,21 +63,22 @@ class Replies:
 
     def _send(self, response: AllocResponse) -> None:
         address = self._usual
-        if self._unusual:
+        if response.type == ANNOTATE:
             address = self._unusual.get(response.id, address)
-            if response.type != ANNOTATE:
-                self._unusual.pop(response.id, None)
+        else:
+            address = self._unusual.pop(response.id, address)
+            self._core.books.annotated.discard(response.id)
         assert address
         self._rpc.outbox.append(Message(RESPONSE, _TOPIC, _encode(response), address[1], 0, 0, address[0]))
 
     def deny(self, job: int, note: str) -> None:
-        self._send(AllocResponse(job, DENY, note=note.encode(errors="replace").decode()))
+        self._send(AllocResponse(job, DENY, note=shown(note)))
 
     def cancelled(self, job: int) -> None:
         self._send(AllocResponse(job, CANCEL))
 
     def annotate(self, note: Note) -> None:
-        notes = SchedNotes(note.estimate if note.new_estimate else UNSET, note.reason or UNSET)
+        notes = SchedNotes(note.estimate if note.new_estimate else UNSET, shown(note.reason) or UNSET)
         self._send(AllocResponse(note.id, ANNOTATE, annotations=Annotations(notes)))
 
     def grant(self, grants: list[Grant]) -> None:
@@ -88,40 +87,15 @@ class Replies:
             (each.id, _encode(write_r(machine, each.placement, each.start, each.expiration, key)))
             for each in grants
         ]
-        if not self._broker:
-            self._succeed(written)
+        commit = Commit(grants, written, machine.up)
+        if self._committed is None:
+            self.succeed(commit)
             return
         for each in grants:
             self.committing[each.id] = False
-        self._rpc.call(
-            "kvs.commit", kvs.commit(written), partial(self._committed, grants, written, machine.up)
-        )
+        self._rpc.call("kvs.commit", kvs.commit(written), partial(self._committed, commit))
 
-    def _succeed(self, written: list[tuple[int, bytes]]) -> None:
+    def succeed(self, commit: Commit) -> None:
         annotated = self._core.books.annotated
-        for job, r in written:
+        for job, r in commit.written:
             self._send(AllocResponse(job, SUCCESS, Raw(r), _CLEARED if job in annotated else None))
-            annotated.discard(job)
-
-    def _committed(
-        self, grants: list[Grant], written: list[tuple[int, bytes]], was_up: object, response: Message
-    ) -> None:
-        cancelled = [each.id for each in grants if self.committing.pop(each.id, False)]
-        up = self._core.machine.up
-        if response.aux:
-            self.failed_commits += 1
-            log.error(
-                "the KVS refused a commit; its jobs wait again", jobs=len(grants), why=response.error_text
-            )
-        elif up is was_up or all(each.placement.ranks <= up for each in grants):
-            self.failed_commits = 0
-            self._succeed(written)
-            return
-        # The batch is taken back whole, so that no gang is split.
-        for each in grants:
-            if (holding := self._core.books.running.get(each.id)) and holding.ask:
-                self._tell(Free(each.id))
-                self._tell(Submit(each.id, holding.ask, holding.user, holding.priority, holding.submitted))
-        for job in cancelled:
-            self._core.books.annotated.discard(job)
-            self._tell(Cancel(job))

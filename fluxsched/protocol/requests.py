@@ -15,6 +15,7 @@ from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.protocol import payloads
 from fluxsched.protocol.decoding import reader, salvage_id
+from fluxsched.protocol.hold import Hold
 from fluxsched.protocol.message import NO_RESPONSE, ROLE_OWNER, Message
 from fluxsched.protocol.r_writer import write_r
 from fluxsched.protocol.replies import Replies
@@ -38,9 +39,9 @@ log = structlog.get_logger()
 
 
 class Requests:
-    def __init__(self, rpc: Rpc, core: Core, replies: Replies, signals: Signals) -> None:
+    def __init__(self, rpc: Rpc, core: Core, replies: Replies, signals: Signals, hold: Hold) -> None:
         self._rpc, self._core, self._replies, self._signals = rpc, core, replies, signals
-        self.allocs = 0
+        self._hold = hold
         self.unreadable = 0  # jobs that were denied before they reached the core
         self.priorities: list[tuple[int, int]] = []  # still to be told to the core, the last first
         self._handlers: dict[str, Callable[[Message, float], None]] = {
@@ -75,7 +76,7 @@ class Requests:
             self._rpc.outbox.append(response)
 
     def _alloc(self, message: Message, now: float) -> None:
-        self.allocs += 1
+        self._hold.alloc_came(now)
         try:
             alloc = _read_alloc(message.payload)
             ask = parse_jobspec(alloc.jobspec)

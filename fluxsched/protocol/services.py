@@ -16,6 +16,10 @@ _SERVICES = ("sched", "feasibility")
 class Taken(FluxschedError):
     """Another scheduler has the place."""
 
+    def __init__(self, what: str, may_replace: bool) -> None:
+        remedy = "add --replace to unload it, or stop it" if may_replace else "stop it first"
+        super().__init__(f"another scheduler has {what}: {remedy}")
+
 
 class _Module(Struct):
     name: str
@@ -33,13 +37,10 @@ def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
     def add(services: tuple[str, ...]) -> None:
         def added(response: Message) -> None:
             if response.aux == errno.EEXIST:
-                remedy = (
-                    "stop the daemon that has it" if replace else "add --replace to unload it, or stop it"
-                )
-                raise Taken(f"another scheduler has Flux's {services[0]} service: {remedy}")
+                raise Taken(f"Flux's {services[0]} service", not replace)
             if response.aux:
                 raise FluxschedError(
-                    f"Flux refused the {services[0]} service ({response.error_text}): run as the instance's owner"
+                    f"Flux refused the {services[0]} service ({response.error_text}): run as its owner"
                 )
             add(services[1:])
 
@@ -62,7 +63,7 @@ def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
     def listed(response: Message) -> None:
         modules = [] if response.aux else _read_modules(response.payload).mods
         serving = [each.name for each in modules if {each.name, *each.services}.intersection(_SERVICES)]
-        # Fluxion's resource module serves neither, but holds the one acquire. It goes after those that use it.
+        # Fluxion's resource module serves neither, but holds the one acquire. It goes after its users.
         remove(serving + [each.name for each in modules if each.name == "sched-fluxion-resource"])
 
     if replace:

@@ -11,14 +11,15 @@ import structlog
 from fluxsched.core.core import Core
 from fluxsched.core.decisions import Continue, Evict, Hibernate, Stop
 from fluxsched.core.events import Event, Signalled
-from fluxsched.protocol.message import Message
+from fluxsched.protocol.message import Message, shown
 from fluxsched.protocol.payloads import HibernateRequest, KillRequest, RaiseRequest
 from fluxsched.protocol.rpc import Rpc
 
 Signal = Evict | Stop | Continue | Hibernate
 
-_YOUNG = 10.0  # seconds in which a job's shell may not be listening for signals yet
+_SHELL_START = 10.0  # seconds; Flux's mock jobs have no shell to wait for
 _RETRY = 0.1
+_FATAL, _NOTICE = 0, 5  # severities
 
 log = structlog.get_logger()
 
@@ -26,10 +27,10 @@ log = structlog.get_logger()
 class Signals:
     def __init__(self, rpc: Rpc, core: Core, broker: bool, tell: Callable[[Event], None]) -> None:
         self._rpc, self._core, self._tell = rpc, core, tell
-        self._watches_shells = broker
+        self._has_job_info = broker
         self._pending: dict[int, list[Signal]] = {}  # by job, in order
         self._checking: set[int] = set()
-        self._listening: set[int] = set()
+        self._listening_by: dict[int, float] = {}  # when each one's shell can be taken to hear signals
         self._requeueing: set[int] = set()  # the job manager itself ends their grace time
         self._now = 0.0
         self.wake_at = inf
@@ -38,38 +39,42 @@ class Signals:
         self._pending.setdefault(decision.id, []).append(decision)
 
     def ended(self, job: int) -> None:
-        if self._pending or self._requeueing:
-            self._pending.pop(job, None)
-            self._requeueing.discard(job)
+        self._pending.pop(job, None)
+        self._listening_by.pop(job, None)
+        self._requeueing.discard(job)
 
     def send(self, now: float, ungranted: Container[int]) -> None:
-        """A job hears of its grant first. Flux loses a signal that comes before its shell is up, so that waits."""
-        self._now, due = now, now >= self.wake_at
-        if due:
+        """A job hears of its grant first. Flux would lose a signal that came before the job's shell."""
+        self._now = now
+        if not now < self.wake_at <= now + _RETRY:
             self.wake_at = inf
         for job, decisions in list(self._pending.items()):
-            holding = self._core.books.running.get(job)
-            if job in ungranted or job in self._checking:
+            if job not in self._core.books.running:
+                self.ended(job)
+            elif job in ungranted:
                 continue
-            needs_shell = isinstance(decisions[-1], Stop | Hibernate) and job not in self._listening
-            if holding and needs_shell and self._watches_shells and now < holding.start + _YOUNG:
-                if self.wake_at == inf:
-                    self._checking.add(job)
-                    wanted = {"id": job, "keys": ["guest.exec.eventlog"], "flags": 0}
-                    self._rpc.call("job-info.lookup", wanted, partial(self._checked, job))
-                continue
-            self._listening.discard(job)
-            del self._pending[job]
-            for decision in decisions if holding else ():
-                self._send(decision)
+            elif isinstance(decisions[-1], Evict | Continue) or self._listens(job, now):
+                del self._pending[job]
+                for decision in decisions:
+                    self._send(decision)
+            elif self.wake_at == inf and job not in self._checking:
+                self._checking.add(job)
+                wanted = {"id": job, "keys": ["guest.exec.eventlog"], "flags": 0}
+                self._rpc.call("job-info.lookup", wanted, partial(self._checked, job))
+
+    def _listens(self, job: int, now: float) -> bool:
+        return not self._has_job_info or now >= self._listening_by.get(job, inf)
 
     def _checked(self, job: int, response: Message) -> None:
+        """There is no eventlog while a prolog runs. The core's own deadlines end that wait."""
         self._checking.discard(job)
         if response.aux == errno.ENOSYS:
-            self._watches_shells = False
-        elif not response.aux and b"shell.start" in (response.payload or b""):
-            self._listening.update({job} & self._pending.keys())
+            self._has_job_info = False
+        elif b"shell.start" in (response.payload or b"") and job in self._pending:
+            self._listening_by[job] = -inf
         else:
+            if response.aux != errno.ENOENT and job in self._pending:
+                self._listening_by.setdefault(job, self._now + _SHELL_START)
             self.wake_at = self._now + _RETRY
 
     def _send(self, decision: Signal) -> None:
@@ -77,11 +82,9 @@ class Signals:
         if isinstance(decision, Evict):
             if job not in self._requeueing:
                 log.info("preempting a job", job=job, why=decision.note)
-                self._rpc.call(
-                    "job-manager.raise", RaiseRequest(job, 0, "preempt", decision.note), partial(_logged, job)
-                )
+                self._raise(job, _FATAL, decision.note)
         elif isinstance(decision, Hibernate):
-            wish = HibernateRequest(job, decision.signal, decision.grace, decision.note)
+            wish = HibernateRequest(job, decision.signal, decision.grace, shown(decision.note))
             self._rpc.call("job-manager.hibernate", wish, partial(self._hibernating, decision))
         else:
             stop = isinstance(decision, Stop)
@@ -90,15 +93,25 @@ class Signals:
                 "job-manager.kill", kill, lambda reply: self._tell(Signalled(job, stop, not reply.aux))
             )
 
+    def _raise(self, job: int, severity: int, note: str) -> None:
+        wish = RaiseRequest(job, severity, "preempt", shown(note))
+        self._rpc.call("job-manager.raise", wish, partial(_logged, job))
+
     def _hibernating(self, decision: Hibernate, response: Message) -> None:
-        if decision.id not in self._core.preemption.pauses.leaving:
+        job = decision.id
+        if job not in self._core.preemption.pauses.leaving:
             return
-        if response.aux:
-            self._rpc.call(
-                "job-manager.kill", KillRequest(decision.id, decision.signal), partial(_logged, decision.id)
-            )
+        if not response.aux:
+            self._requeueing.add(job)
+        elif response.aux == errno.ENOSYS:
+            if self._has_job_info:  # a job that exits within its grace time would otherwise never say why
+                note = (
+                    f"{decision.note}: it is told to hibernate, and Flux cannot requeue it: submit it again"
+                )
+                self._raise(job, _NOTICE, note)
+            self._rpc.call("job-manager.kill", KillRequest(job, decision.signal), partial(_logged, job))
         else:
-            self._requeueing.add(decision.id)
+            _logged(job, response)  # it is ended when its grace time is over
 
 
 def _logged(job: int, response: Message) -> None:
