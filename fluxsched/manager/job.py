@@ -36,6 +36,15 @@ class StoredJob(Struct, omit_defaults=True, gc=False):
         return self.record.nodes, self.record.cores, self.record.gpus
 
     @property
+    def hibernating(self) -> bool:
+        return self.record.notice is not None and self.record.notice.action == "hibernate"
+
+    @property
+    def stopped(self) -> bool:
+        """It has been told to pause, and nothing but the scheduler's word lets it go on."""
+        return self.record.state in ("pausing", "paused") and not self.hibernating
+
+    @property
     def ending(self) -> bool:
         return self.record.notice is not None and self.record.notice.action == "end"
 

@@ -9,6 +9,7 @@ that comes back after a crash misses nothing. The store and the scheduler follow
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec import Raw
 
@@ -19,7 +20,7 @@ from fluxsched.formats.errors import FluxschedError, counted
 from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.resource_set import R, ResourceSet
 from fluxsched.manager.books import Books, Saved
-from fluxsched.manager.caps import UserCaps, excess
+from fluxsched.manager.caps import Admission, UserCaps, excess
 from fluxsched.manager.draft import Draft, check_time_limit, read_draft
 from fluxsched.manager.job import (
     StoredJob,
@@ -115,8 +116,7 @@ class Manager:
             needed = draft.least
             if terms := draft.ask.gang:
                 if terms.name not in gangs:
-                    present = self.books.by_gang.get((user, terms.name), {}).values()
-                    gangs[terms.name] = [job.size for job in present]
+                    gangs[terms.name] = [job.size for job in self._members(user, terms.name)]
                 (members := gangs[terms.name]).append(needed)
                 if len(members) == terms.min:
                     needed = Totals(*map(sum, zip(*members, strict=True)))
@@ -172,20 +172,21 @@ class Manager:
         return Totals(account.nodes, account.cores, account.gpus) if account else Totals()
 
     def apply_caps(self, changed: Iterable[StoredJob]) -> None:
-        """Decide again which jobs wait for their user's cap."""
+        """Decide again which jobs wait for their user's cap. It must hear of every change, or of all jobs afresh."""
         by_user: dict[int, list[StoredJob]] = {}
         for job in changed:
             if self.caps.of(job.record.user):
                 by_user.setdefault(job.record.user, []).append(job)
         for user, jobs in by_user.items():
-            admission = self.caps.admissions.get(user)
-            if not (admission and admission.can_go_on_with(jobs)):
-                admission = self.caps.begin(user, self.held_by(user))
-                jobs = list(self.books.by_user.get(user, {}).values())
-            reasons = admission.hold_back(jobs)
-            for job in jobs:
-                if (reason := reasons.get(job.record.id, "")) != self.capped.get(job.record.id, ""):
+            if user not in self.caps.admissions:
+                self.caps.admissions[user] = Admission(self.caps.of(user) or Totals())
+            members = partial(self._members, user)
+            for job, reason in self.caps.admissions[user].update(jobs, self.held_by(user), members):
+                if reason != self.capped.get(job.record.id, ""):
                     self._set_capped(job, reason)
+
+    def _members(self, user: int, gang: str) -> Iterable[StoredJob]:
+        return self.books.by_gang.get((user, gang), {}).values()
 
     def _set_capped(self, job: StoredJob, reason: str) -> None:
         if reason:
@@ -231,7 +232,7 @@ class Manager:
 
     # While it holds resources
 
-    def extend(self, job: StoredJob, seconds: float, now: float, past_longest: bool = False) -> None:
+    def check_extension(self, job: StoredJob, seconds: float, past_longest: bool) -> None:
         record = job.record
         if not record.duration:
             raise wrong_state(record, "it has no time limit to extend")
@@ -241,6 +242,10 @@ class Manager:
             raise ApiError(Code.INVALID_PARAMS, "extend a job by a finite time above 0")
         if not past_longest:
             check_time_limit(record.duration + seconds, self.settings)
+
+    def extend(self, job: StoredJob, seconds: float, now: float, past_longest: bool = False) -> None:
+        self.check_extension(job, seconds, past_longest)
+        record = job.record
         record.duration += seconds
         job.jobspec = with_duration(job.jobspec, record.duration)
         if job.remaining is not None:
@@ -258,7 +263,7 @@ class Manager:
 
     def resume(self, job: StoredJob, now: float) -> None:
         record = job.record
-        if record.state in ("pausing", "paused") and not _hibernating(record):
+        if job.stopped:
             if job.remaining is not None:  # from now, so that a holder that never confirms still runs out
                 _set_expiration(record, now + job.remaining)
                 job.remaining = None
@@ -279,7 +284,7 @@ class Manager:
 
     def confirm(self, job: StoredJob, now: float) -> None:
         record = job.record
-        if _hibernating(record):
+        if job.hibernating:
             self._requeue(job, now)
         elif record.state == "pausing":
             record.state = "paused"
@@ -305,7 +310,7 @@ class Manager:
         record = job.record
         if record.R is None and not final:
             raise wrong_state(record, "it holds nothing; cancel it instead")
-        if _hibernating(record) and not final:
+        if job.hibernating and not final:
             self._requeue(job, now)
         elif record.R is None:
             self.finish(job, "cancelled", now, "cancel")
@@ -320,7 +325,7 @@ class Manager:
             self.finish(job, "cancelled", now, cause, note)
         elif not job.ending:
             deadline = now + self.settings.grace
-            if _hibernating(record):
+            if job.hibernating:
                 assert record.notice is not None
                 if cause == "preempt":  # the scheduler's patience ran out first; the work is still kept
                     record.notice.deadline = min(record.notice.deadline, now)
@@ -368,10 +373,6 @@ class Manager:
 
 def template_key(user: int, gang: str) -> str:
     return f"{user}/{gang}"
-
-
-def _hibernating(record: Job) -> bool:
-    return record.notice is not None and record.notice.action == "hibernate"
 
 
 def _stop_clock(job: StoredJob, now: float) -> None:

@@ -201,10 +201,16 @@ class ManagerMethods:
             scaling.dismiss(self._changing(), job, "cancel", note, time.time())
         return job.record
 
-    def extend(self, caller: Caller, wish: api.Extend) -> Job:
-        job = self._active(caller, wish.id)
+    async def extend(self, caller: Caller, wish: api.Extend) -> Job:
+        job, seconds = self._active(caller, wish.id), parse_duration(wish.duration)
         for_another = caller.is_owner and caller.user != job.record.user
-        self._changing().extend(job, parse_duration(wish.duration), time.time(), past_longest=for_another)
+        self._manager.check_extension(job, seconds, past_longest=for_another)
+        if (end := job.record.expiration) is not None:
+            why = await self._service.why_not_until(wish.id, end + seconds)
+            job = self._active(caller, wish.id)
+            if why:
+                raise ApiError(Code.REFUSED, why)
+        self._changing().extend(job, seconds, time.time(), past_longest=for_another)
         return job.record
 
     def hold(self, caller: Caller, ref: api.JobRef) -> Job:

@@ -61,11 +61,11 @@ class Peer:
             "job-manager.hibernate": self._on_hibernate,
         }
 
-    def check(self, jobspec: Raw, answer: Callable[[str | None], None]) -> None:
-        """Ask whether a job could ever run. The answer is why not, "" if it could, or None if unknown."""
+    def check(self, topic: str, question: object, answer: Callable[[str | None], None]) -> None:
+        """Ask for the scheduler's consent. The answer is why not, "" for yes, or None if unknown."""
         self._tag = self._tag % 2**31 + 1
         self._checks[self._tag] = answer
-        self._questions.append(request("feasibility.check", payloads.FeasibilityRequest(jobspec), self._tag))
+        self._questions.append(request(topic, question, self._tag))
 
     def close(self) -> None:
         self.ready = False
@@ -168,6 +168,7 @@ class Peer:
                 hello = payloads.HelloResponse(
                     job_id, priority, record.user, record.t_submit, "", Raw(encode(record.R)), job.jobspec
                 )
+                hello.paused = job.stopped
                 self._outbox.append(message.reply(hello))
         self._refuse(message, errno.ENODATA)
 

@@ -24,6 +24,7 @@ from fluxsched.manager.scaling import replace_lost
 from fluxsched.manager.settings import ManagerSettings
 from fluxsched.manager.store import Store
 from fluxsched.protocol.message import Message
+from fluxsched.protocol.payloads import ExpirationRequest, FeasibilityRequest
 
 _LONGEST_SLEEP = 5.0  # so that a jump of the wall clock is noticed
 _CHECK_PATIENCE = 5.0
@@ -110,10 +111,19 @@ class ManagerService:
 
     async def why_infeasible(self, jobspec: Raw) -> str | None:
         """Why the scheduler could never run it, "" if it could, or None if no scheduler says."""
+        return await self._objection("feasibility.check", FeasibilityRequest(jobspec))
+
+    async def why_not_until(self, job_id: int, expiration: float) -> str | None:
+        """The same for a running job's later end, which may meet a reservation."""
+        return await self._objection("sched.expiration", ExpirationRequest(job_id, expiration))
+
+    async def _objection(self, topic: str, question: object) -> str | None:
         if not (self.session and self.session.peer.ready):
             return None
         answer: asyncio.Future[str | None] = self._loop.create_future()
-        self.session.peer.check(jobspec, lambda why: None if answer.done() else answer.set_result(why))
+        self.session.peer.check(
+            topic, question, lambda why: None if answer.done() else answer.set_result(why)
+        )
         self.settle_soon()
         with suppress(TimeoutError):
             async with asyncio.timeout(_CHECK_PATIENCE):

@@ -1,0 +1,144 @@
+"""The referee. It keeps books of its own in plain sets, from the messages and from the records that clients see."""
+
+import json
+from collections import Counter, defaultdict
+from math import inf
+
+from fluxsched.core.decisions import Evict, Grant, Hibernate
+from fluxsched.protocol.message import REQUEST
+
+ENDED = ("done", "cancelled", "denied")
+_ANNOTATE = 1
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Violation(complaint)
+
+
+def ids(idset):
+    spans = (span.split("-") for span in idset.split(",") if span)
+    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def units(granted):
+    return [
+        (rank, kind, number)
+        for entry in granted.execution.R_lite
+        for rank in ids(entry.rank)
+        for kind, numbers in (("core", entry.children.core), ("gpu", entry.children.gpu))
+        for number in ids(numbers)
+    ]
+
+
+class Holdings:
+    """Nothing is given twice, nobody passes a cap, and what a client has heard is never taken back."""
+
+    def __init__(self, caps):
+        self.caps = caps
+        self.promised = {}  # each active job's state and R, as its client last heard
+        self.evicted = set()  # a paused job is let go on, so that it can act on the signal that ends it
+        self._forget()
+
+    def _forget(self):
+        self.held, self.holders, self.used = {}, defaultdict(set), Counter()
+        self.stopped, self.once_stopped = set(), set()
+
+    def changed(self, record):
+        job, (granted, mine) = record.id, self.held.get(record.id, (None, ()))
+        if granted is not record.R:
+            self._count(record, mine, -1)
+            self.held.pop(job, None)
+            self.stopped.discard(job)
+            if granted:
+                self.once_stopped.discard(job)
+            if record.R is None:
+                return
+            self.held[job] = _, mine = record.R, units(record.R)
+            self._count(record, mine, 1)
+        elif job not in self.stopped:
+            if record.state == "paused":
+                self.stopped.add(job)
+                self.once_stopped.add(job)
+            return
+        (self.stopped.add if record.state == "paused" else self.stopped.discard)(job)
+        if record.state == "paused":
+            self.once_stopped.add(job)
+        for unit in mine:
+            if len(holders := self.holders[unit]) > 1:
+                active = holders - self.stopped - (self.evicted & self.once_stopped)
+                require(unit[1] == "core" and len(active) < 2, f"{unit} is given to jobs {sorted(holders)}")
+
+    def _count(self, record, mine, sign):
+        for unit in mine:
+            (self.holders[unit].add if sign > 0 else self.holders[unit].remove)(record.id)
+            self.used[record.user, unit[1]] += sign
+        for kind, most in self.caps.items():
+            require(
+                self.used[record.user, kind] <= most, f"job {record.id} takes its user over the {kind} cap"
+            )
+
+    def told(self, record):
+        if record.state in ENDED:
+            self.promised.pop(record.id, None)
+            self.evicted.discard(record.id)
+        else:
+            self.promised[record.id] = record.state, record.R and record.R.execution.R_lite
+
+    def restarted(self, records):
+        found = {each.id: (each.state, each.R and each.R.execution.R_lite) for each in records}
+        require(found == self.promised, f"a restart changed jobs {_differing(found, self.promised)}")
+        self._forget()
+        self.once_stopped = set(self.evicted)
+        for record in records:
+            self.changed(record)
+
+
+def _differing(first, second):
+    return sorted(job for job in first | second if first.get(job) != second.get(job))
+
+
+class Exchange:
+    """On one link: each alloc has exactly one verdict, and each grant keeps to what the scheduler has been told."""
+
+    def __init__(self, holdings, reservations):
+        self.holdings, self.reservations = holdings, reservations
+        self.open = {}  # allocs without a verdict, and their users
+        self.up = set()
+
+    def delivered(self, messages):
+        for message in messages:
+            if message.type == REQUEST and message.topic == "sched.alloc":
+                alloc = json.loads(message.payload)
+                require(alloc["id"] not in self.open, f"job {alloc['id']} is asked for twice")
+                self.open[alloc["id"]] = alloc["userid"]
+            elif message.topic == "resource.acquire":
+                news = json.loads(message.payload)
+                self.up |= ids(news.get("up", ""))
+                self.up -= ids(news.get("down", "")) | ids(news.get("shrink", ""))
+
+    def decided(self, decisions):
+        for decision in decisions:
+            if isinstance(decision, Evict | Hibernate):
+                self.holdings.evicted.add(decision.id)
+            elif isinstance(decision, Grant):
+                self._check_grant(decision, set(decision.placement.ranks))
+
+    def _check_grant(self, grant, ranks):
+        require(ranks <= self.up, f"job {grant.id} is granted nodes that are down")
+        for each in self.reservations.values():
+            meets = each.start < (grant.expiration or inf) and grant.start < each.end
+            if meets and self.open[grant.id] not in each.users:
+                require(not ranks & set(each.ranks), f"job {grant.id} runs into reservation {each.name}")
+
+    def sent(self, messages):
+        for message in messages:
+            if message.topic == "sched.alloc":
+                verdict = json.loads(message.payload)
+                require(verdict["id"] in self.open, f"job {verdict['id']} is answered but not asked for")
+                if verdict["type"] != _ANNOTATE:
+                    del self.open[verdict["id"]]

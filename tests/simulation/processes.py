@@ -1,0 +1,190 @@
+"""The scheduler and the job manager, each with what its daemon adds: timers, commits, and a disk that outlives it."""
+
+import json
+from math import inf
+
+from fluxsched.core.annotations import Annotator
+from fluxsched.core.core import Core
+from fluxsched.core.decisions import Refused, Remember
+from fluxsched.journal.recorded import RecordedCore
+from fluxsched.manager.manager import Manager
+from fluxsched.manager.peer import Peer
+from fluxsched.manager.scaling import replace_lost
+from fluxsched.manager.store import FILE_NAME, Store
+from fluxsched.protocol.conversation import Conversation
+from tests.simulation.checker import Exchange, require
+
+
+class Alarm:
+    """Rings at a time on the wall clock."""
+
+    def __init__(self, world, ring):
+        self.world, self.ring, self.at = world, ring, inf
+
+    def set(self, at):
+        if at < self.at:
+            self.at = at
+            self.world.after(max(0.0, at - self.world.now) + 1e-4, self._due, at)
+
+    def _due(self, at):
+        if at == self.at:
+            self.at = inf
+            self.ring()
+
+
+class SchedulerProcess:
+    """It is the conversation's host."""
+
+    def __init__(self, world, settings, journal):
+        self.world, self.settings, self.journal = world, settings, journal
+        self.conversation = self.exchange = None
+        self.alarm = Alarm(world, self.turn)
+        self.disk, self.unwritten = {}, {}
+        self.disk_full = False
+
+    @property
+    def core(self):
+        return self.conversation.core if self.conversation and self.conversation.ready else None
+
+    def connect(self):
+        self.conversation = Conversation(self, broker=bool(self.world.broker))
+        self.exchange = Exchange(self.world.holdings, self.world.reservations)
+        self._send()
+
+    def disconnect(self):
+        if self.journal and self.conversation.core:
+            self.conversation.core.close()
+        self.conversation = None
+
+    def make_core(self, inventory):
+        if self.journal:
+            return RecordedCore(self.settings, inventory, self.journal, self.world.now)
+        return Core(self.settings, inventory)
+
+    def describe(self, resources, topology):
+        return topology
+
+    def recall(self):
+        return {key: value for key, value in (self.disk | self.unwritten).items() if value is not None}
+
+    def remember(self, notes):
+        self.unwritten |= {note.key: json.loads(json.dumps(note.value)) for note in notes}
+        if not self.disk_full:
+            self.disk, self.unwritten = self.recall(), {}
+        return not self.disk_full
+
+    def decided(self, decisions):
+        self.world.seen.update(type(each).__name__ for each in decisions)
+        self.exchange.decided(decisions)
+
+    def receive(self, messages):
+        self.exchange.delivered(messages)
+        self.conversation.receive(messages, self.world.now)
+        self.turn()
+
+    def turn(self):
+        if self.conversation:
+            self.conversation.turn(self.world.now)
+            self._send()
+            self.alarm.set(self.conversation.wake_at)
+
+    def _send(self):
+        messages = self.conversation.take()
+        self.exchange.sent(messages)
+        self.world.to_manager.send(messages)
+
+    def tell(self, event):
+        """A client's event. Returns whether it was taken and stored."""
+        if not self.core:
+            return False
+        try:
+            self.core.apply(event, self.world.now)
+        except Refused:
+            return False
+        notes = [each for each in self.core.books.out if isinstance(each, Remember)]
+        self.alarm.set(self.world.now)
+        return not notes or self.remember(notes)
+
+    def annotate(self):
+        if self.core:
+            for notes in Annotator(self.core).front(self.world.now):
+                self.conversation.annotate(notes)
+            self._send()
+
+    def snapshot(self):
+        if core := self.core:
+            core.check()
+            epoch = core.epoch
+            if self.journal:
+                core.flush()
+            elif not core.books.out:
+                core.snapshot()
+            self.world.seen["snapshot"] += core.epoch != epoch
+            self.alarm.set(self.world.now)
+
+
+class ManagerProcess:
+    """As in the daemon, the scheduler hears of a change before it is stored, and clients only after."""
+
+    def __init__(self, world, resources, settings, folder):
+        self.world, self.resources, self.settings = world, resources, settings
+        self.store = Store(folder / FILE_NAME)
+        self.manager = self.peer = None
+        self.alarm = Alarm(world, self._tick)
+        self._commit_due = False
+
+    def start(self):
+        world = self.world
+        self.manager = Manager(self.resources, self.settings, self.store.load(), world.now)
+        self.manager.books.observer = world.holdings.changed
+        records = [job.record for job in self.manager.books.jobs.values()]
+        world.holdings.restarted(records)
+        for record in records:
+            world.clients.hear(record, again=True)
+        self.settle()
+
+    def connect(self):
+        self.peer = Peer(self.manager)
+
+    def disconnect(self):
+        self.peer.close()
+        self.peer = None
+
+    def receive(self, messages):
+        broker = self.world.broker
+        self.peer.receive(broker.upward(messages) if broker else messages, self.world.now)
+        while self.peer.faults:  # time that a pause has saved may reach into a reservation
+            fault = self.peer.faults.pop()
+            require("would run into the reservation" in fault, f"the manager says: {fault}")
+        self.settle()
+
+    def _tick(self):
+        if self.manager:
+            self.manager.tick(self.world.now)
+            self.settle()
+
+    def settle(self):
+        world, manager = self.world, self.manager
+        if manager.lost:
+            replace_lost(manager, world.now)
+        if self.peer:
+            messages = self.peer.settle(world.now)
+            world.to_scheduler.send(world.broker.downward(messages) if world.broker else messages)
+        else:
+            manager.books.touched.clear()
+            manager.shares.refresh_at = world.now + 5
+        if world.broker:  # Flux does not go back on what it has said
+            self.commit()
+        elif manager.books.changes and not self._commit_due:
+            self._commit_due = True
+            world.after(2 * world.lag(), self.commit)
+        self.alarm.set(manager.wake_at)
+
+    def commit(self):
+        self._commit_due = False
+        if self.manager and (changes := self.manager.books.take_changes()):
+            self.store.save(changes)
+            self.world.progressed_at = self.world.events
+            for job in changes.jobs.values():
+                self.world.holdings.told(job.record)
+                self.world.clients.hear(job.record)
