@@ -13,6 +13,7 @@ DEFAULT_PRIORITY = 16
 MAX_SUBMIT = 2**16
 
 JobId = Annotated[int, Meta(ge=0, lt=2**53)]
+AnyJobId = Annotated[int, Meta(ge=0)]  # Flux's ids go past 2^53
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
 State = Literal["pending", "running", "pausing", "paused", "resuming", "done", "cancelled", "denied"]
 FINISHED = frozenset(("done", "cancelled", "denied"))
@@ -29,7 +30,7 @@ class Notice(Result):
 class Job(Result):
     """A job record. A field at its default is left out on the wire."""
 
-    id: JobId
+    id: AnyJobId
     state: State
     user: int
     priority: int
@@ -67,7 +68,7 @@ class Done(Result):
 
 
 class JobRef(Params):
-    id: JobId
+    id: AnyJobId
 
 
 class Submit(Params):

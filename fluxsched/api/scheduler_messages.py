@@ -4,10 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from fluxsched.api.messages import Done, Name, Nothing
+from fluxsched.api.messages import AnyJobId, Done, Name, Nothing
 from fluxsched.api.rpc import Method, Params, Result
 
-AnyJobId = Annotated[int, Meta(ge=0)]  # Flux's ids go past 2^53
 Limit = Annotated[int, Meta(ge=0, le=2**16)]
 
 
