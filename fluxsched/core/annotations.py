@@ -105,7 +105,7 @@ class Annotator:
         left = core.books.settings.plan_depth
         known: dict[object, str] = {}
         for group, estimate in [(each.group, claim_time(core, each)) for each in claims.values()] + lined_up:
-            if group.queued or group.id in claims:
+            if group.queued or core.preemption.claim_of(group):
                 simple = group.queued and not core.books.board.calendar.ends
                 text = (simple and known.get(group.shape)) or reason(core, group, now)
                 if simple:

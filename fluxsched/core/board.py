@@ -56,6 +56,13 @@ class Board:
         self.version += 1
         return tenure
 
+    def retime(self, old: Tenure, end: float) -> Tenure:
+        tenure = self.tenures[old[1]] = (end, old[1], old[2])
+        del self.by_end[bisect_left(self.by_end, old)]
+        insort(self.by_end, tenure)
+        self.version += 1
+        return tenure
+
     def held(self, ranks: BitMap) -> Placement:
         """All that is not free on these nodes."""
         nodes = Placement(ranks, {})

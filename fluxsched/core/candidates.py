@@ -22,7 +22,8 @@ _CORES_PER_GPU = 16  # in weighing lost work
 class Preemptible(Struct, gc=False):
     holding: Holding
     ripe_at: float
-    weight: int
+    cores: int
+    gpus: int
     pausable: bool
     gang: GangKey | None
 
@@ -31,7 +32,7 @@ class Candidates:
     def __init__(self, books: Books, gangs: Gangs, pauses: Pauses) -> None:
         self._books, self._gangs, self._pauses = books, gangs, pauses
         self.all: dict[int, Preemptible] = {}
-        self._priorities: Counter[int] = Counter()
+        self._totals: dict[int, tuple[int, int]] = {}  # cores and GPUs, by priority
         self._pausable = 0
 
     def add(self, holding: Holding) -> float:
@@ -43,15 +44,31 @@ class Candidates:
         pausable = ask.preemption.mode == "pause" and not ask.nested
         gang = (holding.user, ask.gang.name) if ask.gang else None
         ripe_at = holding.start + ask.preemption.after
-        self.all[holding.id] = Preemptible(holding, ripe_at, cores + _CORES_PER_GPU * gpus, pausable, gang)
-        self._priorities[holding.priority] += 1
-        self._pausable += pausable
+        self.all[holding.id] = Preemptible(holding, ripe_at, cores, gpus, pausable, gang)
+        self._count(self.all[holding.id], 1)
         return ripe_at
 
     def drop(self, job: int) -> None:
         if each := self.all.pop(job, None):
-            self._priorities -= Counter({each.holding.priority: 1})
-            self._pausable -= each.pausable
+            self._count(each, -1)
+
+    def _count(self, each: Preemptible, sign: int) -> None:
+        cores, gpus = self._totals.pop(each.holding.priority, (0, 0))
+        if cores := cores + sign * each.cores:
+            self._totals[each.holding.priority] = (cores, gpus + sign * each.gpus)
+        self._pausable += sign * each.pausable
+
+    def could_make_room(self, group: Group, nodes: BitMap) -> bool:
+        """By counts alone, which spares most searches that would fail."""
+        if self._pauses.paused or self._pauses.leaving:
+            return True
+        _, cores, gpus = self._books.board.view.most(nodes)
+        lower = [totals for priority, totals in self._totals.items() if priority < group.priority]
+        size = group.shape.size
+        return (
+            cores + sum(each[0] for each in lower) >= size.cores
+            and gpus + sum(each[1] for each in lower) >= size.gpus
+        )
 
     @property
     def lowest_priority(self) -> float:
@@ -59,7 +76,7 @@ class Candidates:
         return (
             -1
             if any(each.by_hand for each in self._pauses.paused.values())
-            else min(self._priorities, default=inf)
+            else min(self._totals, default=inf)
         )
 
     def find(
@@ -152,7 +169,7 @@ class Candidates:
             holding = each.holding
             if holding.priority >= group.priority or each.ripe_at > time or holding.ending or job in busy:
                 continue
-            lost = (time - holding.start) * each.weight
+            lost = (time - holding.start) * (each.cores + _CORES_PER_GPU * each.gpus)
             if each.gang:
                 members.setdefault(each.gang, {})[job] = lost
             elif everywhere or holding.placement.touches(allowed):

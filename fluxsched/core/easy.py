@@ -34,7 +34,7 @@ class Easy(Rule):
 
     def follow(self, tenure: Tenure, held: bool) -> None:
         self._shadows.follow(tenure, held)
-        self.listens = bool(self._shadows.by_pool or self.bookings)
+        self.listens = bool(self._shadows.by_pool or self.bookings or self._checked)
 
     def moved(self, group: Group, joined: bool) -> None:
         self.bookings.pop(group.id, None)
@@ -48,7 +48,7 @@ class Easy(Rule):
         self._checked.clear()
 
     def _protects(self, head: Group, group: Group) -> bool:
-        return not self._only_urgent or head.tier == URGENT or head.priority > group.priority
+        return not self._only_urgent or head.tier <= URGENT or head.priority > group.priority
 
     def admit(self, key: Key, pool: Pool, leading: bool, now: float, budget: Budget) -> Verdict:
         group, board = key[5], self.board

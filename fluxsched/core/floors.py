@@ -96,7 +96,12 @@ class Floors:
         for job in sorted(gang.single.values(), key=Job.key):
             if all(has >= want for has, want in zip(held, wanted, strict=True)):
                 break
-            room = self.kept(gang)
+            room, size = self.kept(gang), job.shape.size
+            if not any(
+                0 < own <= want
+                for own, want in zip((size.cores, size.gpus, size.memory), wanted, strict=True)
+            ):
+                continue  # larger than all that the gang waited for, so it waits its own turn
             allowed = books.allowed_now(job)
             if placement := self._find(room, allowed, partial(_fit, job)):
                 books.planner.rebook(gang.floor_id, end, machine.minus(room, placement))

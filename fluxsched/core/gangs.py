@@ -16,7 +16,7 @@ from fluxsched.core.books import Books, Holding, Job
 from fluxsched.core.floors import Floors
 from fluxsched.core.gang import Gang, GangGroup, GangKey
 from fluxsched.core.gang_shape import GangShape
-from fluxsched.core.lane import FOREVER, NORMAL, URGENT, Group
+from fluxsched.core.lane import FIRST_OF_ALL, FOREVER, HURRIED, Group
 from fluxsched.core.matcher import Fit
 from fluxsched.core.placement import Placement
 from fluxsched.core.shape import JobShape, Siting
@@ -24,7 +24,6 @@ from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import quoted
 
 _DOOM_GRACE = 1.0  # seconds for the siblings of an impossible member to arrive and be denied with it
-_FIRST_OF_ALL = 2**32
 
 
 class Gangs:
@@ -65,7 +64,7 @@ class Gangs:
         """A waiting member is cancelled, denied or about to change."""
         gang = self.of(job)
         assert gang and job.ask.gang
-        self.marked[gang.key] = gang
+        self.mark(gang)
         if gang.group and job.id in gang.group.member_ids:
             self._regroup(gang)
         self._withdraw(job)
@@ -78,14 +77,14 @@ class Gangs:
     def started(self, job: Job, holding: Holding) -> None:
         gang = self.of(job)
         assert gang
-        self.marked[gang.key] = gang
+        self.mark(gang)
         gang.drop_waiting(job)
         gang.add_running(holding)
 
     def ended(self, holding: Holding, placement: Placement) -> None:
         gang = self.of(holding)
         assert gang and holding.ask and holding.ask.gang
-        self.marked[gang.key] = gang
+        self.mark(gang)
         gang.drop_running(holding)
         gang.count_terms(holding.ask.gang, -1)
         if not placement.ranks <= self._books.machine.up:
@@ -108,15 +107,19 @@ class Gangs:
     def machine_changed(self) -> None:
         """Shapes and sites are worked out again."""
         for gang in self.all.values():
-            self.marked[gang.key] = gang
+            self.mark(gang)
             self._regroup(gang)
             self._park(gang)
             refused = (job for job in gang.waiting.values() if self._books.shape(job).refusal)
             gang.impossible = {job.id: gang.impossible.get(job.id, self._books.now) for job in refused}
 
-    def mark(self, gangs: Iterable[Gang]) -> None:
-        for gang in gangs:
-            self.marked[gang.key] = gang
+    def mark(self, gang: Gang) -> None:
+        self.marked[gang.key] = gang
+
+    def mark_floors(self) -> None:
+        """There may be room now for the members that a floor is kept for."""
+        for gang in self.floors.open_gangs.values():
+            self.mark(gang)
 
     def _regroup(self, gang: Gang) -> None:
         if gang.group:
@@ -137,7 +140,7 @@ class Gangs:
         while self._timers and self._timers[0][0] <= self._books.now:
             if gang := self.all.get(heappop(self._timers)[1]):
                 gang.timer = inf
-                self.marked[gang.key] = gang
+                self.mark(gang)
         while self.marked:
             gang = self.marked.pop(next(iter(self.marked)))
             if gang.running and not gang.ending:
@@ -271,8 +274,7 @@ class Gangs:
             if not gaps.get(role):
                 continue
             gaps -= Counter({role: 1})
-            if job.queued and job.tier >= NORMAL:
+            if job.queued and job.tier > HURRIED:
                 self._books.planner.remove(job)
-                job.tier = URGENT - 1
-                job.priority += _FIRST_OF_ALL * gang.recovering
+                job.tier = FIRST_OF_ALL if gang.recovering else HURRIED
                 self._books.planner.add(job)

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 FOREVER = 1e13
 """The duration of a job without a limit. It is finite so that plans can still put such jobs in a row."""
 
-URGENT, NORMAL = 0, 1
+# Tiers within a priority. A group of the first tier goes ahead of every priority.
+FIRST_OF_ALL, HURRIED, URGENT, NORMAL = range(4)
+_ABOVE_ALL = 2**32
 _BLOCK = 256
 
 
@@ -35,7 +37,8 @@ class Group(Struct, gc=False, eq=False):
 
     def key(self) -> "Key":
         """Made anew each time: were it kept here, the cycle would need the garbage collector."""
-        return (-self.priority, self.tier, self.rank, self.submitted, self.id, self)
+        priority = self.priority if self.tier else _ABOVE_ALL
+        return (-priority, self.tier, self.rank, self.submitted, self.id, self)
 
     def __lt__(self, other: object) -> bool:
         return False  # only a stale key and that of a job which came back with its id get this far

@@ -34,17 +34,27 @@ class Groups:
             self.ranks.append(outside)
         self.largest = max(map(len, self.ranks), default=0)
         self.index_of = {rank: index for index, group in enumerate(self.ranks) for rank in group}
+        unbroken = all(group.max() - group.min() + 1 == len(group) for group in self.ranks)
+        self._ends = [group.max() + 1 for group in self.ranks] if unbroken else []
         self._seen = BitMap()
         self._counts = [0] * len(self.ranks)
         self._by_count: ByCount = {0: (1 << len(self.ranks)) - 1}
 
     def touched(self, ranks: BitMap) -> list[int]:
         """The groups that have any of `ranks`."""
-        found = []
+        if not ranks:
+            return []
+        found, index_of = [], self.index_of
+        if self._ends:
+            rank, last = ranks.min(), ranks.max()
+            while True:
+                found.append(index := index_of[rank])
+                if self._ends[index] > last:
+                    return found
+                rank = ranks.next_set_bit(self._ends[index])
         rest = ranks.copy()
         while rest:
-            index = self.index_of[rest.min()]
-            found.append(index)
+            found.append(index := index_of[rest.min()])
             rest -= self.ranks[index]
         return found
 
@@ -61,6 +71,8 @@ class Groups:
 
     def recount(self, candidates: BitMap) -> ByCount:
         """As `count`, but only groups that changed since the last call are looked at."""
+        if len(candidates) <= 2 * self.largest:  # a question about one group must not undo the counts of all
+            return self.count(candidates)
         by_count, counts = self._by_count, self._counts
         for index in self.touched(candidates ^ self._seen):
             old, new = counts[index], candidates.intersection_cardinality(self.ranks[index])
@@ -85,10 +97,12 @@ def compact(levels: Sequence[Groups], candidates: BitMap, count: int) -> BitMap:
     """`count` of the candidates, in the tightest group of the lowest level that has one with room."""
     if count >= len(candidates):
         return candidates
+    if not levels or candidates <= levels[0].ranks[levels[0].index_of[candidates.min()]]:
+        return first(candidates, count)
     for depth, level in enumerate(levels):
         if level.largest >= count and (group := level.tightest(level.recount(candidates), count)):
             return _cover(levels[:depth], candidates & group, count)
-    return _cover(levels, candidates, count, levels[-1].recount(candidates) if levels else None)
+    return _cover(levels, candidates, count, levels[-1].recount(candidates))
 
 
 def _cover(

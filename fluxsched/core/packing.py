@@ -1,5 +1,7 @@
 """Places one need by best fit. It finds a placement whenever there is one, and leaves the view alone."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 from pyroaring import BitMap
 
@@ -26,12 +28,9 @@ def place(need: Need, view: View, allowed: BitMap) -> Placement | None:
         return (
             Placement(pick_nodes(machine, idle, need.count), _NO_SHARES) if len(idle) >= need.count else None
         )
-    placement = _fill(need, view, allowed)
-    if placement and machine.levels and len(placement.whole) + len(placement.shares) > 1:
-        if not need.unit.gpus and not placement.touches(machine.with_gpus):
-            allowed = allowed - machine.with_gpus
-        return _gather(need, view, allowed, placement)
-    return placement
+    if machine.levels and need.count > 1 and not need.roomy:
+        return _gather(need, view, allowed)
+    return _fill(need, view, allowed)
 
 
 def capacity(need: Need, view: View, allowed: BitMap) -> int:
@@ -39,22 +38,23 @@ def capacity(need: Need, view: View, allowed: BitMap) -> int:
     if need.whole:
         return min(need.count, view.idle.intersection_cardinality(allowed))
     machine, unit = view.machine, need.unit
-    idle = view.idle & allowed
-    total = sum(
-        idle.intersection_cardinality(kind.ranks) * kind.capacity(kind.full, unit, need.per_node)
-        for kind in machine.kinds
-    )
-    for rank in view.tightest(unit.cores, unit.gpus, allowed):
-        if total >= need.count:
-            break
-        total += machine.kind_of[rank].capacity(view.partial[rank], unit, need.per_node)
+    total = 0
+    for kind in machine.kinds:
+        ranks = allowed & kind.ranks if len(machine.kinds) > 1 else allowed
+        if idle := view.idle.intersection_cardinality(ranks):
+            total += idle * kind.capacity(kind.full, unit, need.per_node)
+    if total < need.count:
+        for rank in view.tightest(unit.cores, unit.gpus, allowed):
+            total += machine.kind_of[rank].capacity(view.partial[rank], unit, need.per_node)
+            if total >= need.count:
+                break
     return min(need.count, total)
 
 
 def pick_nodes(machine: Machine, idle: BitMap, count: int) -> BitMap:
     """Whole nodes: those without GPUs and the smallest first, in few groups."""
     if len(machine.sizes) == 1:
-        return compact(machine.levels, idle, count) if machine.levels else first(idle, count)
+        return compact(machine.levels, idle, count)
     tiers = machine.sizes
     if machine.levels and count > 1:
         tiers = [machine.ranks - machine.with_gpus, machine.with_gpus]
@@ -138,30 +138,35 @@ def _fill(need: Need, view: View, allowed: BitMap) -> Placement | None:
     return None
 
 
-def _gather(need: Need, view: View, allowed: BitMap, loose: Placement) -> Placement:
-    """The same need in one group of the lowest level that has room, or else in few groups."""
-    machine = view.machine
-    ranks = loose.ranks
+def _gather(need: Need, view: View, allowed: BitMap) -> Placement | None:
+    """On one partly used node, or in one group of the lowest level that has room, or else in few groups."""
+    machine, unit = view.machine, need.unit
+    if machine.some_have_gpus and not unit.gpus:
+        without_gpus = allowed - machine.with_gpus
+        allowed = without_gpus if capacity(need, view, without_gpus) == need.count else allowed
+    if need.count <= need.per_node:
+        filling = _Filling(need, view)
+        filling.use_partial(allowed, need.count, 0 if machine.flat else _PATIENCE)
+        if not filling.left:
+            return Placement(NO_RANKS, filling.shares)
+    if capacity(need, view, allowed) < need.count:
+        return None
     idle = view.idle & allowed
     hosts = [kind for kind in machine.kinds if kind.ranks.intersect(allowed)]
-    nodes = -(-need.count // max(kind.capacity(kind.full, need.unit, need.per_node) for kind in hosts))
+    nodes = -(-need.count // max(kind.capacity(kind.full, unit, need.per_node) for kind in hosts))
+    tightest = next(view.tightest(unit.cores, unit.gpus, allowed), None)
+
+    def groups(level: Groups) -> Iterator[BitMap | None]:
+        yield None if tightest is None else level.ranks[level.index_of[tightest]]
+        yield level.tightest(level.recount(idle), nodes)
+        yield from (level.ranks[index] for index in level.touched(view.open & allowed | idle)[:_MOST_GROUPS])
+
     for level in machine.levels:
-        anchor = level.ranks[level.index_of[next(iter(loose.shares), ranks.min())]]
-        if ranks <= anchor:
-            return loose
-        if level.largest < nodes:
-            continue
-        if placement := _fill(need, view, allowed & anchor):
-            return placement
-        roomy = level.tightest(level.recount(idle), nodes)
-        if roomy and (placement := _fill(need, view, allowed & roomy)):
-            return placement
-        for index in level.touched(view.open & allowed | idle)[:_MOST_GROUPS]:
-            if placement := _fill(need, view, allowed & level.ranks[index]):
-                return placement
-    lowest = machine.levels[0]
-    on_idle = _fill(need, view, idle)
-    return on_idle if on_idle and len(lowest.touched(on_idle.ranks)) < len(lowest.touched(ranks)) else loose
+        for group in groups(level) if level.largest >= nodes else ():
+            if group and capacity(need, view, inside := allowed & group) == need.count:
+                return _fill(need, view, inside)
+    found = [each for each in (_fill(need, view, allowed), _fill(need, view, idle)) if each]
+    return min(found, key=lambda each: len(machine.levels[0].touched(each.ranks)))
 
 
 def _spread(need: Need, level: Groups, view: View, allowed: BitMap) -> Placement | None:

@@ -6,7 +6,7 @@ from math import inf, nextafter
 
 from pyroaring import BitMap
 
-from fluxsched.core.board import Board
+from fluxsched.core.board import Board, Tenure
 from fluxsched.core.conservative import Conservative
 from fluxsched.core.easy import Easy
 from fluxsched.core.lane import URGENT, Group, Key, Lane, Ticket
@@ -57,7 +57,7 @@ class Planner:
         key = group.key()
         group.queued = True
         lane = self.queue.add(key)
-        if group.overdue_at != inf and group.tier != URGENT:
+        if group.overdue_at != inf and group.tier > URGENT:
             if len(self._aging) > 2 * self.queue.size + 64:
                 self._aging = [entry for entry in self._aging if entry[2].queued]
                 heapify(self._aging)
@@ -107,17 +107,24 @@ class Planner:
     def rebook(self, holder: int, end: float, placement: Placement) -> None:
         """Hold something that the policy did not choose, in place of what the holder had."""
         old = self.board.tenures.get(holder)
-        price = self.board.prices[holder] if old and old[2] is placement else NO_PRICE
+        if old and old[2] is placement:
+            self._retime(old, end)
+            return
         if old:
             self.release(holder)
         if placement:
-            self.hold(holder, end, placement, price)
-            if (
-                not old
-                or end > old[0]
-                or (placement is not old[2] and self.board.machine.minus(placement, old[2]))
-            ):
+            self.hold(holder, end, placement)
+            if not old or end > old[0] or self.board.machine.minus(placement, old[2]):
                 self.rule.disturb()
+
+    def _retime(self, old: Tenure, end: float) -> None:
+        tenure = self.board.retime(old, end)
+        if self.rule.listens:
+            self.rule.follow(old, False)
+            self.rule.follow(tenure, True)
+        if end > old[0]:
+            self.rule.disturb()
+        self.loosen()
 
     def _wake_for(self, pool: Pool, freed: Placement) -> None:
         """Wake the lanes that counts say could now fit, and that could use a freed node."""
@@ -175,7 +182,7 @@ class Planner:
         self.rule.disturb()
         self.rule.forget()
         self.loosen()
-        return self.queue.update_usable(ranks)
+        return self.queue.lanes_on(ranks)
 
     def prune(self) -> None:
         self.queue.prune()
@@ -189,7 +196,7 @@ class Planner:
             self.rebook(holder, now + self.settings.overdue_grace, placement)
         while self._aging and self._aging[0][0] <= now:
             group = heappop(self._aging)[2]
-            if group.queued and group.tier != URGENT:
+            if group.queued and group.tier > URGENT:
                 self.remove(group)
                 group.tier, group.rank = URGENT, 0.0
                 self.add(group)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from itertools import takewhile
 from math import inf
 
 from msgspec import Struct
@@ -42,7 +41,8 @@ class Preemption:
         self.pauses = Pauses(books)
         self.candidates = Candidates(books, gangs, self.pauses)
         self.claims: dict[int, Claim] = {}
-        self.stale = False  # something has happened that may let a group preempt
+        self._stale = False  # something has happened that may let a group preempt
+        self._hopeless: set[Group] = set()  # searched for in vain since there was last more room
         self._ripening: list[tuple[float, int]] = []
         self._hopefuls: list[Key] = []  # the last first
 
@@ -52,13 +52,24 @@ class Preemption:
 
     @property
     def wake_at(self) -> float:
-        if self.stale or self._hopefuls:
+        if not self.active:
+            return inf
+        if self._stale or self._hopefuls:
             return -inf
         return min(self.pauses.wake_at, self._ripening[0][0] if self._ripening else inf)
 
+    def notice(self, more_room: bool) -> None:
+        self._stale = True
+        if more_room and self._hopeless:
+            self._hopeless.clear()
+
+    def claim_of(self, group: Group) -> Claim | None:
+        claim = self.claims.get(group.id)
+        return claim if claim and claim.group is group else None
+
     def granted(self, holding: Holding) -> None:
         ripe_at = self.candidates.add(holding)
-        self.stale = True
+        self.notice(more_room=False)
         if self._books.now < ripe_at < inf:
             if len(self._ripening) > 2 * len(self.candidates.all) + 64:
                 self._ripening = [entry for entry in self._ripening if entry[1] in self.candidates.all]
@@ -72,6 +83,7 @@ class Preemption:
     def drop_claim(self, group: Group) -> None:
         del self.claims[group.id]
         self._books.planner.rebook(holder_of(group.id), 0, NOTHING)
+        self.notice(more_room=True)
 
     def _kept(self, claim: Claim) -> Placement:
         tenure = self._books.board.tenures.get(holder_of(claim.group.id))
@@ -134,7 +146,6 @@ class Preemption:
     def _requeue(self, group: Group) -> None:
         self.drop_claim(group)
         self._books.planner.add(group)
-        self.stale = True
 
     def _elsewhere(self, claim: Claim, allowed: BitMap) -> Fit | None:
         """Room that has come free by itself, if no job ahead could want it."""
@@ -154,25 +165,30 @@ class Preemption:
         """
         books = self._books
         while self._ripening and self._ripening[0][0] <= books.now:
-            self.stale |= heappop(self._ripening)[1] in self.candidates.all
+            if heappop(self._ripening)[1] in self.candidates.all:
+                self.notice(more_room=True)
         queue = books.planner.queue
-        if self.stale:
+        if self._stale:
             lowest = self.candidates.lowest_priority
-            self._hopefuls = list(takewhile(lambda key: -key[0] > lowest, queue.fronts()))[::-1]
-            self.stale = False
+            self._hopefuls = sorted(queue.fronts(lowest), reverse=True)
+            self._stale = False
         while self._hopefuls and budget.steps > 0:
             group = self._hopefuls[-1][5]
-            if group.queued and not (lane := queue.lanes[group.shape]).aside:
+            if group.queued and group not in self._hopeless and not (lane := queue.lanes[group.shape]).aside:
                 if not planned and group.shape.attempt(
                     books.board.view, allowed_at(books.board, group, lane.pool, books.now)
                 ):
                     return
-                budget.steps -= 8 + len(self.candidates.all) // 4
-                protected = books.planner.rule.protected(group.key(), lane.pool, books.now)
-                if protected is None and not planned:
-                    return
-                if protected is not None and (found := self.find(group, protected, books.now)):
-                    self._claim(group, *found, start)
+                budget.steps -= 1
+                if self.candidates.could_make_room(group, lane.pool.usable):
+                    budget.steps -= 8 + len(self.candidates.all) // 4
+                    protected = books.planner.rule.protected(group.key(), lane.pool, books.now)
+                    if protected is None and not planned:
+                        return
+                    if protected is not None and (found := self.find(group, protected, books.now)):
+                        self._claim(group, *found, start)
+                    elif protected == []:
+                        self._hopeless.add(group)
             self._hopefuls.pop()
 
     def find(self, group: Group, protected: list[Booking], time: float) -> tuple[list[Victim], Fit] | None:
@@ -200,7 +216,7 @@ class Preemption:
                 # Members above the minimum are of no use without it.
                 jobs = tuple(each for job, each in gang.running.items() if job in self.candidates.all)
                 gang.ending = not victim.lends
-                self._gangs.mark([gang])
+                self._gangs.mark(gang)
             going += [(holding, victim.lends) for holding in jobs]
         for holding, lends in sorted(going, key=lambda each: each[1]):
             if holding.id in self.pauses.leaving:
@@ -212,9 +228,9 @@ class Preemption:
         books.planner.remove(group)
         ids = list(dict.fromkeys(each.id for each, _ in going))
         claim = self.claims[group.id] = Claim(group, fit, target, ids, books.now)
-        self.stale = True
+        self.notice(more_room=True)
         self._collect(claim, start)
 
     def resume(self) -> None:
-        if self.pauses.paused and not self.stale and not self._hopefuls:
+        if self.pauses.paused and not self._stale and not self._hopefuls:
             self.pauses.resume(self._wanted())

@@ -2,8 +2,8 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
 from itertools import islice
+from math import inf
 
 from pyroaring import BitMap, FrozenBitMap
 
@@ -21,9 +21,9 @@ class Pool:
 
     __slots__ = ("by_size", "fronts", "ranks", "usable")
 
-    def __init__(self, ranks: BitMap, up: BitMap) -> None:
+    def __init__(self, ranks: BitMap) -> None:
         self.ranks = ranks
-        self.usable = ranks & up
+        self.usable = ranks  # those that are up, as of the last check of any of its lanes
         self.fronts: list[Key] = []
         self.by_size: list[tuple[int, int, int, Lane]] = []  # idle nodes, cores, a tie-break
 
@@ -89,19 +89,16 @@ class Queue:
 
     def _is_aside(self, lane: Lane) -> bool:
         pool, shape = lane.pool, lane.shape
+        pool.usable = pool.ranks & self._machine.up
         return bool(shape.refusal) or (len(pool.usable) < len(pool.ranks) and shape.never_fits(pool.usable))
 
-    def update_usable(self, changed: BitMap) -> list[Lane]:
-        """Follow the machine's up and down. Returns the lanes to recheck."""
-        pools = set(self.touching(changed))
-        for pool in pools:
-            pool.usable = pool.ranks & self._machine.up
-        return [lane for lane in self.lanes.values() if lane.pool in pools]
+    def lanes_on(self, ranks: BitMap) -> list[Lane]:
+        return [lane for lane in self.lanes.values() if lane.pool.ranks.intersect(ranks)]
 
     def _pool(self, ranks: BitMap) -> Pool:
         frozen = FrozenBitMap(ranks)
         if frozen not in self._pools:
-            self._index(frozen, Pool(ranks, self._machine.up))
+            self._index(frozen, Pool(ranks))
         return self._pools[frozen]
 
     def _index(self, frozen: FrozenBitMap, pool: Pool) -> None:
@@ -150,13 +147,15 @@ class Queue:
         pools = (pool for pool in self.touching(ranks) if pool.fronts)
         return sorted((pool.fronts[0], pool) for pool in pools if self.leads(pool.fronts[0], pool))
 
-    def fronts(self) -> Iterator[Key]:
-        """The first group of each lane that is in line, in order."""
-        return heapq.merge(*[pool.fronts for pool in self._pools.values() if pool.fronts])
+    def fronts(self, above: float = -inf) -> list[Key]:
+        """The first group of each lane that is in line, if its priority is above the given one. In no order."""
+        pools = self._pools.values()
+        return [key for pool in pools for key in pool.fronts[: bisect_left(pool.fronts, (-above,))]]
 
     def first(self, count: int) -> list[Key]:
         """The first groups that are in line."""
-        lanes = (self.lanes[key[5].shape] for key in islice(self.fronts(), count))
+        fronts = [key for pool in self._pools.values() for key in pool.fronts]
         if self.size <= count:
-            return sorted([key for lane in lanes for key in lane])
+            return sorted([key for front in fronts for key in self.lanes[front[5].shape]])
+        lanes = (self.lanes[key[5].shape] for key in heapq.nsmallest(count, fronts))
         return list(islice(heapq.merge(*lanes), count))

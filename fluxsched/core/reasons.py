@@ -46,7 +46,7 @@ def plain_reason(core: Core, job: Job, numbers: bool = False) -> str:
 
 def reason(core: Core, group: Group, now: float) -> str:
     books, shape = core.books, group.shape
-    if (claim := core.preemption.claims.get(group.id)) and claim.group is group:
+    if claim := core.preemption.claim_of(group):
         going = [job for job in claim.victims if job in books.running]
         return (
             f"waiting for {counted(len(going), 'preempted job') if going else 'preempted jobs'} to give way"

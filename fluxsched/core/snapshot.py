@@ -1,7 +1,6 @@
 """The core's whole state as plain data. Indexes and shadows are left out, and are built again from it."""
 
 from collections import Counter
-from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -9,15 +8,16 @@ from msgspec import Struct, field
 from pyroaring import BitMap
 
 from fluxsched.core.board import Tenure
-from fluxsched.core.books import Books, Holding, Job
+from fluxsched.core.books import Holding, Job
 from fluxsched.core.calendar import Calendar, Reservation
 from fluxsched.core.events import Inventory, Restore
-from fluxsched.core.gangs import Gangs
-from fluxsched.core.lane import FOREVER, NORMAL, Group
+from fluxsched.core.gang import GangGroup
+from fluxsched.core.lane import FOREVER, NORMAL, URGENT, Group
+from fluxsched.core.lifecycle import Lifecycle
 from fluxsched.core.matcher import Fit
 from fluxsched.core.pauses import Leaving, Paused
 from fluxsched.core.placement import Placement
-from fluxsched.core.preemption import Claim, Preemption, holder_of
+from fluxsched.core.preemption import Claim, holder_of
 from fluxsched.core.settings import Settings
 from fluxsched.core.witness import Booking
 from fluxsched.formats.request import Ask
@@ -76,14 +76,15 @@ class Snapshot(Struct):
     paused: dict[int, Paused]
     leaving: dict[int, Leaving]
     swift: dict[str, Any] | None
-    restored: list[Restore] = field(default_factory=list)
+    restored: list[Restore]
 
 
 def _members(group: Group) -> list[int]:
-    return [job.id for job in getattr(group, "members", ())]
+    return [job.id for job in group.members] if isinstance(group, GangGroup) else []
 
 
-def take_snapshot(books: Books, gangs: Gangs, preemption: Preemption, hold_until: float) -> Snapshot:
+def take_snapshot(jobs: Lifecycle, hold_until: float, restored: list[Restore]) -> Snapshot:
+    books, gangs, preemption = jobs.books, jobs.gangs, jobs.preemption
     waiting = [
         Waiting(
             job.id, job.ask, job.user, job.priority, job.submitted,
@@ -121,13 +122,13 @@ def take_snapshot(books: Books, gangs: Gangs, preemption: Preemption, hold_until
         preemption.pauses.paused,
         preemption.pauses.leaving,
         books.swift.state() if books.swift else None,
+        list(restored),
     )
 
 
-def load_snapshot(
-    snapshot: Snapshot, books: Books, gangs: Gangs, preemption: Preemption, line_up: Callable[[Job], None]
-) -> None:
+def load_snapshot(snapshot: Snapshot, jobs: Lifecycle) -> None:
     """Into empty books, which may have other settings. The snapshot itself stays as it is."""
+    books, gangs, preemption = jobs.books, jobs.gangs, jobs.preemption
     books.now = snapshot.now
     books.board.calendar = Calendar(snapshot.reservations)
     books.borrowed = {job: dict(loans) for job, loans in snapshot.borrowed.items()}
@@ -151,12 +152,13 @@ def load_snapshot(
             each.id, each.priority, each.submitted, each.ask.duration or FOREVER, shape,
             ask=each.ask, user=each.user, told_reason=each.told_reason, told_estimate=each.told_estimate,
         )  # fmt: skip
-        if same_order or each.tier < NORMAL - 1:
-            job.tier, job.rank, job.overdue_at = each.tier, each.rank, each.overdue_at
+        if same_order:
+            job.rank, job.overdue_at = each.rank, each.overdue_at
+            job.tier = URGENT if each.tier == URGENT else NORMAL  # a gang hurries its members anew
         elif books.order:
             books.rank(job, shape)
         books.waiting.add(job)
-        line_up(job)
+        jobs.line_up(job)
     for state in snapshot.gangs:
         if gang := gangs.all.get((state.user, state.name)):
             gang.deadline, gang.ending, gang.recovering = state.deadline, state.ending, state.recovering
@@ -169,10 +171,12 @@ def load_snapshot(
         elif state.floor_until is not None:
             gangs.floors.discard((state.user, state.name), state.floor_id)
     gangs.tend()
-    _load_plans(snapshot, books, gangs, preemption)
+    _load_plans(snapshot, jobs)
 
 
-def _load_plans(snapshot: Snapshot, books: Books, gangs: Gangs, preemption: Preemption) -> None:
+def _load_plans(snapshot: Snapshot, jobs: Lifecycle) -> None:
+    books, gangs, preemption = jobs.books, jobs.gangs, jobs.preemption
+
     def group_of(plan: Plan) -> Group | None:
         job = books.waiting.get(plan.group)
         gang = gangs.of(job) if job else None
@@ -200,4 +204,4 @@ def _load_plans(snapshot: Snapshot, books: Books, gangs: Gangs, preemption: Pree
             }
         )
     books.planner.rule.disturb()
-    preemption.stale = True
+    preemption.notice(more_room=True)

@@ -7,12 +7,14 @@ candidates are few enough for the bound, smaller sets are tried exhaustively.
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from math import comb, inf
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core.books import Holding
+from fluxsched.core.machine import NO_SHARE
 from fluxsched.core.matcher import Fit
 from fluxsched.core.packing import capacity
 from fluxsched.core.placement import Placement
@@ -45,6 +47,7 @@ class Trial:
         self._counting = (
             replace(self._need, count=_COUNTLESS) if self._need and not self._need.whole else None
         )
+        self._cleared: BitMap | None = None
         self._room = capacity(self._counting, view, allowed) if self._counting else 0
 
     def _room_on(self, offer: Placement) -> int:
@@ -60,6 +63,7 @@ class Trial:
         if self._counting:
             self._room -= self._room_on(offer)
         change(offer)
+        self._cleared = None
         if self._counting:
             self._room += self._room_on(offer)
 
@@ -75,6 +79,16 @@ class Trial:
         room = self._room if self._counting else self.view.idle.intersection_cardinality(self.allowed)
         return room >= self._need.count
 
+    def plainly_needs(self, victim: Victim) -> bool:
+        """For whole nodes this is known without trying: the victim's nodes are more than can be spared."""
+        if self._need is None or not self._need.whole:
+            return False
+        if self._cleared is None:
+            self._cleared = self.view.idle & self.allowed
+        offer, cleared = victim.offer, self._cleared
+        nodes = sum(map(cleared.__contains__, offer.shares)) + offer.whole.intersection_cardinality(cleared)
+        return nodes > len(cleared) - self._need.count
+
     def fit(self) -> Fit | None:
         return self.shape.attempt(self.view, self.allowed)
 
@@ -83,19 +97,22 @@ def choose(trial: Trial, candidates: list[Victim], steps: int) -> list[Victim] |
     """Leaves the trial with the chosen victims gone, or, where none help, as it was."""
     if trial.fits():
         return []
-    best = None
-    for order in (_by_node,) if trial.shape.size.whole else (_by_size, _by_node):
-        found = _greedy(trial, order(trial, candidates))
-        if found is None:
-            return None
-        for victim in found:
-            trial.spare(victim)
-        best = found if best is None or _cost(found) < _cost(best) else best
-    assert best is not None
+    best = _greedy(trial, _by_node(trial, candidates))
+    if best is None or (trial.shape.size.whole and len(best) > 2 and len(candidates) > steps // 4):
+        return best
+    _restore(trial, best)
+    if not trial.shape.size.whole and (other := _greedy(trial, _by_size(trial, candidates))) is not None:
+        _restore(trial, other)
+        best = min(best, other, key=_cost)
     best = _improve(trial, candidates, best, steps // 4)
     for victim in best:
         trial.evict(victim)
-    return _prune(trial, best) if len(best) < 16 else best
+    return _prune(trial, best)
+
+
+def _restore(trial: Trial, victims: Sequence[Victim]) -> None:
+    for victim in victims:
+        trial.spare(victim)
 
 
 def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
@@ -106,8 +123,7 @@ def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
             if trial.fits():
                 return _prune(trial, ordered[:count])
             next_try = count + (1 if trial.shape.only else 1 + count // 8)
-    for victim in ordered:
-        trial.spare(victim)
+    _restore(trial, ordered)
     return None
 
 
@@ -115,10 +131,12 @@ def _prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
     """Spare each victim that is not needed, the least wanted first."""
     needed = []
     for victim in reversed(victims):
-        trial.spare(victim)
-        if not trial.fits():
+        if not trial.plainly_needs(victim):
+            trial.spare(victim)
+            if trial.fits():
+                continue
             trial.evict(victim)
-            needed.append(victim)
+        needed.append(victim)
     return needed[::-1]
 
 
@@ -139,8 +157,7 @@ def _improve(trial: Trial, candidates: list[Victim], best: list[Victim], steps: 
                     trial.evict(victim)
                 if trial.fits():
                     best, cost = list(victims), _cost(victims)
-                for victim in victims:
-                    trial.spare(victim)
+                _restore(trial, victims)
     return best
 
 
@@ -153,33 +170,39 @@ def _by_size(trial: Trial, candidates: list[Victim]) -> list[Victim]:
     )
 
 
+class _Clearing(Struct, gc=False):
+    """What it takes to clear one node. A job on several nodes counts towards each in part."""
+
+    tier: int  # 0: only elastic members; 2: clearing it would not help
+    jobs: float
+    lost: float
+    cores: int
+    victims: list[Victim]
+
+
 def _by_node(trial: Trial, candidates: list[Victim]) -> list[Victim]:
     """Those on the nodes that are cheapest to clear first, so that a node's victims go together."""
     size, view = trial.shape.size, trial.view
     wanted = max(1, size.whole - view.idle.intersection_cardinality(trial.allowed)) if size.whole else inf
-    nodes: dict[int, list[float]] = {}  # any firm job, jobs, lost work, rank, cores to be had
-    keys: list[list[float]] = []
+    units: list[_Clearing] = []
+    nodes: dict[int, _Clearing] = {}
     for victim in candidates:
-        offer = victim.offer
-        spread = (
-            len(offer.shares) + (offer.whole.intersection_cardinality(trial.allowed) if offer.whole else 0)
-            or 1
-        )
-        jobs = len(victim.jobs) / (spread if spread < wanted else wanted)
-        keys.append([victim.firm > 0, jobs, victim.lost / spread] if offer.whole else [inf])
-        for rank, share in offer.shares.items():
+        whole, shares = victim.offer.whole, victim.offer.shares
+        spread = len(shares) + (whole.intersection_cardinality(trial.allowed) if whole else 0) or 1
+        jobs, lost = len(victim.jobs) / (spread if spread < wanted else wanted), victim.lost / spread
+        if whole or not shares:
+            units.append(_Clearing(victim.firm > 0, jobs, lost, 0, [victim]))
+        for rank, share in shares.items():
             if (node := nodes.get(rank)) is None:
-                node = nodes[rank] = [0, 0, 0, rank, view.partial.get(rank, (0,))[0].bit_count()]
-            node[0] = node[0] or victim.firm > 0
-            node[1] += jobs
-            node[2] += victim.lost / spread
-            node[4] += share[0].bit_count()
-    if nodes:
-        for rank, node in nodes.items():
-            if node[4] < size.node_cores or rank not in trial.allowed:
-                node[0] = inf
-        for at, victim in enumerate(candidates):
-            for rank in victim.offer.shares:
-                if nodes[rank] < keys[at]:
-                    keys[at] = nodes[rank]
-    return [candidates[at] for at in sorted(range(len(keys)), key=keys.__getitem__)]
+                node = nodes[rank] = _Clearing(0, 0, 0, view.partial.get(rank, NO_SHARE)[0].bit_count(), [])
+            if victim.firm:
+                node.tier = 1
+            node.jobs += jobs
+            node.lost += lost
+            node.cores += share[0].bit_count()
+            node.victims.append(victim)
+    for rank, node in nodes.items():
+        if node.cores < size.node_cores or rank not in trial.allowed:
+            node.tier = 2
+    ordered = sorted([*units, *nodes.values()], key=attrgetter("tier", "jobs", "lost"))
+    return list(dict.fromkeys([victim for each in ordered for victim in each.victims]))

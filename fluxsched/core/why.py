@@ -69,7 +69,7 @@ def explain_wait(core: Core, job: Job, now: float) -> Slices[Account]:
             plain_reason(core, job, True), describe(own.needs), _count_nodes(core, own, job, now, None)
         )
     text, needs = reason(core, group, now), describe(group.shape.needs)
-    if (claim := core.preemption.claims.get(group.id)) and claim.group is group:
+    if claim := core.preemption.claim_of(group):
         victims = [each for each in claim.victims if each in books.running][:MOST_BLOCKERS]
         return Account(
             text, needs, _count_nodes(core, group.shape, group, now, None), claim_time(core, claim), victims

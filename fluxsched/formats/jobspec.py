@@ -20,6 +20,7 @@ from fluxsched.formats.request import Ask, Request, Vertex
 
 MAX_DEPTH = 32
 MAX_VERTICES = 1024
+MAX_COUNT_RANGES = 8
 MAX_DURATION = 1e12
 
 _LEAVES = ("core", "gpu", "memory")
@@ -112,7 +113,7 @@ _cached_request = lru_cache(maxsize=4096)(_request)
 class _VertexReader:
     def __init__(self, slot_memory: int) -> None:
         self.slot_memory = slot_memory
-        self.vertices = 0
+        self.vertices = self.ranges = 0
 
     def read_list(self, items: object, path: str, depth: int) -> tuple[Vertex, ...]:
         if depth > MAX_DEPTH:
@@ -140,6 +141,9 @@ class _VertexReader:
                 mebibytes(1, vertex.unit)
         except FormatError as fault:
             raise FormatError(f"{path}: {fault}") from None
+        self.ranges += not vertex.count.fixed
+        if self.ranges > MAX_COUNT_RANGES:
+            raise FormatError(f"resources have more than {MAX_COUNT_RANGES} count ranges")
         if "with" not in item and kind != "slot":
             return vertex
         children = self.read_list(item.get("with"), f"{path}.with", depth + 1)

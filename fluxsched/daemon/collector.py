@@ -1,0 +1,42 @@
+"""Keeps Python's garbage collector from stalling the loop.
+
+A full collection visits every container that is alive, which takes half a second with a deep queue of
+unlike jobs. So whatever survives a slow collection is frozen, and later ones visit only what is newer.
+"""
+
+import gc
+import time
+
+_SLOW = 0.002  # seconds
+_OLDEST = 2
+
+
+class _Freezer:
+    def __init__(self) -> None:
+        self.began = 0.0
+        self.has_frozen = False
+
+    def __call__(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self.began = time.process_time()
+        elif info["generation"] == _OLDEST and time.process_time() - self.began > _SLOW:
+            gc.freeze()
+            self.has_frozen = True
+
+
+_freezer = _Freezer()
+
+
+def keep_collections_short() -> None:
+    gc.freeze()
+    if _freezer not in gc.callbacks:
+        gc.callbacks.append(_freezer)
+
+
+def collect_everything() -> None:
+    """Frozen garbage is never found, so call this where much was dropped and a stall is due anyway."""
+    if _freezer.has_frozen:
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        _freezer.has_frozen = False
