@@ -26,7 +26,7 @@ class Notes:
         self._db: sqlite3.Connection | None = None
         self._unwritten: dict[str, Any] = {}
         self._known: dict[str, Any] = {}
-        if path.exists():
+        if path.exists() and path.stat().st_size:  # a full disk leaves an empty one
             try:
                 rows = self._open().execute("SELECT key, value FROM notes ORDER BY key").fetchall()
                 self._known = {json.loads(key): json.loads(value) for key, value in rows}
