@@ -24,7 +24,10 @@ from fluxsched.api.unix_listener import UnixListener
 from fluxsched.core.settings import PolicyName
 from fluxsched.daemon.config import Config, changes_needing_restart, load_config
 from fluxsched.daemon.logs import configure_logs
+from fluxsched.daemon.metrics_port import MetricsPort
 from fluxsched.daemon.state_dir import locked
+from fluxsched.daemon.systemd import Systemd
+from fluxsched.daemon.tally import Tally
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.importers.overlay import load_overlay
@@ -76,6 +79,8 @@ class Daemon:
         self.manager: ManagerService | None = None
         self._started_with = self.config
         self._client_router: Router | None = None
+        self._metrics: MetricsPort | None = None
+        self._systemd = Systemd()
         self._tasks: list[asyncio.Task[Any]] = []
         configure_logs(self.config.log)
 
@@ -114,6 +119,7 @@ class Daemon:
                 ended, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
                 ended.pop().result()
             finally:
+                self._systemd.stopping()
                 server.close()
                 for task in self._tasks:
                     task.cancel()
@@ -131,6 +137,11 @@ class Daemon:
         manager_methods = None if outside else self._make_manager(server, parts)
         if not options.bind:
             self._make_scheduler(server, manager_methods)
+        tally = Tally(self.scheduler)
+        self._metrics = MetricsPort(self.config.metrics, options.state_dir, tally, self.manager)
+        self._spawn(tally.probe_loop())
+        if self._systemd.watchdog_period:
+            self._spawn(self._systemd.feed_watchdog())
         if api.listen:
             from fluxsched.api.zmq_listener import ZmqListener
 
@@ -149,7 +160,7 @@ class Daemon:
             log.info("listening for a scheduler", endpoint=port.router.endpoint)
             self._spawn(port.run())
         listener = UnixListener(server, options.state_dir / SOCKET_NAME, api.mode, api.group_id)
-        self._spawn(self._answer_clients(parts.enter_context(closing(listener))))
+        self._spawn(self._answer_clients(parts.enter_context(closing(listener)), self._metrics))
 
     def _make_scheduler(self, server: Server, manager: "ManagerMethods | None") -> None:
         from fluxsched.api.scheduler_messages import PAUSE
@@ -194,32 +205,39 @@ class Daemon:
 
         return partial(connect_flux, self.options.flux or "")
 
-    async def _answer_clients(self, listener: UnixListener) -> None:
+    async def _answer_clients(self, listener: UnixListener, metrics: MetricsPort) -> None:
         if self.manager and self.scheduler:  # so that even the first submit is checked
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.manager.scheduling.wait(), _HANDSHAKE_PATIENCE)
         await listener.start()
-        if self.scheduler:  # a start that fails says only why
+        # A start that fails says only why. A manager over ZeroMQ may come at any time, so that start is over.
+        if self.scheduler and not self.options.connect:
             await self.scheduler.ready.wait()
         log.info(
             "serving", socket=str(self.options.state_dir / SOCKET_NAME), policy=self.config.scheduler.policy
         )
-        await asyncio.Event().wait()
+        self._systemd.ready("serving")
+        await metrics.run()
 
     def reload(self) -> None:
+        self._systemd.reloading()
         try:
             config, security = self._read_config()
             if self.scheduler and config.scheduler != self.config.scheduler:
                 self.scheduler.configure(config.scheduler)
         except FluxschedError as fault:
             log.error("the configuration was not reloaded, and nothing has changed", why=str(fault))
+            self._systemd.reloaded(f"serving; the configuration was not reloaded: {fault}")
             return
         configure_logs(config.log)
         if self.manager:
             self.manager.configure(config.manager)
         if router := self._client_router:
             router.allow(security.allowed)
+        if self._metrics:
+            self._metrics.configure(config.metrics)
         self.config = config
+        self._systemd.reloaded("serving")
         log.info("reloaded the configuration")
         if keys := changes_needing_restart(self._started_with, config):
             log.warning("these changes need a restart", keys=keys)

@@ -15,6 +15,7 @@ from fluxsched.api.keys import is_literal_key
 from fluxsched.api.users import user_id
 from fluxsched.core.settings import Settings
 from fluxsched.daemon.logs import LogSettings
+from fluxsched.daemon.metrics_port import MetricsSettings
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.text import read_text
@@ -58,6 +59,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     manager: ManagerSettings = field(default_factory=ManagerSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
     journal: JournalSettings = field(default_factory=JournalSettings)
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
     log: LogSettings = field(default_factory=LogSettings)
 
 
@@ -115,7 +117,7 @@ def _check(config: Config) -> None:
                 user_id(user)
             except FormatError as fault:
                 raise FormatError(f"{key}: {fault}") from None
-    _ = config.api.group_id
+    _ = config.api.group_id, config.metrics.address
 
 
 def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:

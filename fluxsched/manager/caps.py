@@ -60,9 +60,9 @@ class _Party(Struct, order=True, gc=False):
 
 
 class Admission:
-    """One user's queue, split at the cap. No job overtakes another, unless that one is short of GPUs and it needs none.
+    """One user's queue, split at the cap. Only a job without GPUs overtakes, and only one that lacks GPUs.
 
-    So there are two lanes, each with an admitted front and a waiting rest, and a change only moves the splits.
+    So there are two lanes, each an admitted front and a waiting rest, and a change only moves the splits.
     """
 
     def __init__(self, cap: Totals) -> None:

@@ -172,7 +172,7 @@ class Manager:
         return Totals(account.nodes, account.cores, account.gpus) if account else Totals()
 
     def apply_caps(self, changed: Iterable[StoredJob]) -> None:
-        """Decide again which jobs wait for their user's cap. It must hear of every change, or of all jobs afresh."""
+        """Decide again which jobs wait for their user's cap. It must hear of every change."""
         by_user: dict[int, list[StoredJob]] = {}
         for job in changed:
             if self.caps.of(job.record.user):

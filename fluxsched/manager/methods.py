@@ -116,6 +116,7 @@ class ManagerMethods:
             known = self._service.session.feasible if self._service.session else set()
             if (key := self._feasibility_key(draft)) not in known:
                 if why := await self._service.why_infeasible(draft.jobspec):
+                    self._service.refused_submits += 1
                     raise ApiError(Code.IMPOSSIBLE, why)
                 if why is None:
                     return

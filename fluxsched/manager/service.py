@@ -72,6 +72,7 @@ class ManagerService:
         if self.manager.books.changes:
             store.save(self.manager.books.take_changes())
         self.audience = Audience()
+        self.refused_submits = self.failed_commits = 0
         self.session: Session | None = None
         self.scheduling = asyncio.Event()  # set while a scheduler has finished its handshake
         self.writable = asyncio.Event()  # clear for a while after a commit has failed
@@ -192,6 +193,7 @@ class ManagerService:
         try:
             self.store.save(changes)
         except FluxschedError as fault:
+            self.failed_commits += 1
             if self.writable.is_set():
                 log.error("a commit failed", why=str(fault))
                 self.writable.clear()

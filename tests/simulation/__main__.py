@@ -1,7 +1,7 @@
 """The soak test: seeded runs of the whole system, one after another, until enough events have passed.
 
-An event is one message between scheduler and manager, one request from a client or job record to it, one timer,
-one commit or one fault.
+An event is one message between scheduler and manager, one request from a client or job record to it,
+one timer, one commit or one fault.
 """
 
 import argparse
@@ -45,9 +45,10 @@ def main():
             if seen["events"] >= wish.events:
                 break
     jobs = seen["done"] + seen["cancelled"] + seen["denied"]
+    preemptions = seen["Evict"] + seen["Stop"] + seen["Hibernate"]
     print(
         f"ok: {seen['events']:,} events in {seen['runs']:,} runs and {time.monotonic() - began:.0f} s; "
-        f"{jobs:,} jobs, {seen['Grant']:,} grants, {seen['Evict'] + seen['Stop'] + seen['Hibernate']:,} preemptions, "
+        f"{jobs:,} jobs, {seen['Grant']:,} grants, {preemptions:,} preemptions, "
         f"{seen['scheduler crash'] + seen['manager crash']:,} crashes, {seen['lost link']:,} lost links, "
         f"{seen['failed KVS commit']:,} failed KVS commits; nothing given twice, leaked or left unanswered"
     )

@@ -1,4 +1,4 @@
-"""The referee. It keeps books of its own in plain sets, from the messages and from the records that clients see."""
+"""The referee. It keeps its own books in plain sets, from the messages and the job records."""
 
 import json
 from collections import Counter, defaultdict
@@ -103,7 +103,7 @@ def _differing(first, second):
 
 
 class Exchange:
-    """On one link: each alloc has exactly one verdict, and each grant keeps to what the scheduler has been told."""
+    """On one link: each alloc has one verdict, and each grant keeps to what the scheduler was told."""
 
     def __init__(self, holdings, reservations):
         self.holdings, self.reservations = holdings, reservations

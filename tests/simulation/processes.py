@@ -1,4 +1,4 @@
-"""The scheduler and the job manager, each with what its daemon adds: timers, commits, and a disk that outlives it."""
+"""The scheduler and the job manager, each with what its daemon adds: timers, commits and a disk."""
 
 import json
 from math import inf

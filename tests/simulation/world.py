@@ -1,4 +1,4 @@
-"""One seeded run: a storm of requests and faults, and then a calm in which every job must end and nothing be left."""
+"""One seeded run: a storm of requests and faults, then a calm in which all must end and nothing be left."""
 
 import heapq
 import random
@@ -70,7 +70,7 @@ class World:
             user_caps={str(_UNCAPPED_USER): Caps(cores=1000, gpus=1000)},
         )
         self.manager = ManagerProcess(self, _machine(self.nodes), settings, folder)
-        journal = folder / "journal" if chance.random() < 0.15 else None
+        journal = folder / "journal" if seed % 7 == 0 else None
         policy = POLICIES[seed % len(POLICIES)]
         self.scheduler = SchedulerProcess(self, Settings(policy, plan_depth=chance.choice([4, 30])), journal)
         self.to_manager = self.to_scheduler = None
