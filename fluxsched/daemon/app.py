@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from fluxsched.manager.service import ManagerService
 
 _HANDSHAKE_PATIENCE = 10.0
+_ABSENT_MANAGER_PATIENCE = 3.0  # one over ZeroMQ may come at any time, so the start then counts as done
 
 log = structlog.get_logger()
 
@@ -210,9 +211,10 @@ class Daemon:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.manager.scheduling.wait(), _HANDSHAKE_PATIENCE)
         await listener.start()
-        # A start that fails says only why. A manager over ZeroMQ may come at any time, so that start is over.
-        if self.scheduler and not self.options.connect:
-            await self.scheduler.ready.wait()
+        if self.scheduler:  # a start that fails says only why
+            with suppress(TimeoutError):
+                patience = _ABSENT_MANAGER_PATIENCE if self.options.connect else None
+                await asyncio.wait_for(self.scheduler.ready.wait(), patience)
         log.info(
             "serving", socket=str(self.options.state_dir / SOCKET_NAME), policy=self.config.scheduler.policy
         )
