@@ -70,6 +70,7 @@ class Admission:
         self._admitted: tuple[SortedList[_Party], ...] = (SortedList(), SortedList())  # by `with_gpus`
         self._waiting: tuple[SortedList[_Party], ...] = (SortedList(), SortedList())
         self._parties: dict[int | str, list[_Party]] = {}  # by job id or gang name
+        self.doomed: list[tuple[StoredJob, str]] = []  # members of gangs that could never pass, to be denied
         self._asked = [0, 0, 0]  # what the admitted need together
         self._moved: dict[tuple[float, ...], _Party] = {}
 
@@ -94,9 +95,13 @@ class Admission:
         if not waiting:
             return
         split = _split_gang(jobs) if isinstance(key, str) else (waiting, [])
-        why = excess(total(split[0]), self._cap) if split else ""
-        if why or not split:  # the scheduler is told of an incomplete gang, so that it can time out
-            verdicts += [(job, why) for job in waiting]
+        if split and isinstance(key, str) and excess(total(split[0]), self._cap):
+            split = _split_gang(sorted(jobs, key=lambda job: job.size[::-1]))  # the smallest may still pass
+            if split and (why := excess(total(split[0]), self._cap)):
+                self.doomed += [(job, why) for job in waiting]
+                return
+        if not split:  # the scheduler is told of an incomplete gang, so that it can time out
+            verdicts += [(job, "") for job in waiting]
             return
         place, with_gpus = min(map(_place, waiting)), any(job.record.gpus for job in waiting)
         for number, together in enumerate(filter(None, [split[0], *([job] for job in split[1])])):

@@ -171,7 +171,7 @@ class Manager:
         account = self.shares.accounts.get(user)
         return Totals(account.nodes, account.cores, account.gpus) if account else Totals()
 
-    def apply_caps(self, changed: Iterable[StoredJob]) -> None:
+    def apply_caps(self, changed: Iterable[StoredJob], now: float) -> None:
         """Decide again which jobs wait for their user's cap. It must hear of every change."""
         by_user: dict[int, list[StoredJob]] = {}
         for job in changed:
@@ -180,10 +180,13 @@ class Manager:
         for user, jobs in by_user.items():
             if user not in self.caps.admissions:
                 self.caps.admissions[user] = Admission(self.caps.of(user) or Totals())
-            members = partial(self._members, user)
-            for job, reason in self.caps.admissions[user].update(jobs, self.held_by(user), members):
+            admission = self.caps.admissions[user]
+            for job, reason in admission.update(jobs, self.held_by(user), partial(self._members, user)):
                 if reason != self.capped.get(job.record.id, ""):
                     self._set_capped(job, reason)
+            while admission.doomed:
+                job, why = admission.doomed.pop()
+                self.finish(job, "denied", now, note=f"the gang can never run: {why}")
 
     def _members(self, user: int, gang: str) -> Iterable[StoredJob]:
         return self.books.by_gang.get((user, gang), {}).values()

@@ -108,7 +108,7 @@ class ManagerMethods:
 
     def _feasibility_key(self, draft: Draft) -> object:
         ends = self._manager.targets.resources.expiration
-        return draft.ask if ends else (draft.ask.request, draft.ask.gang, draft.ask.role)
+        return draft.ask if ends else draft.ask.request
 
     async def _check(self, drafts: list[Draft]) -> None:
         """The scheduler is asked once about each kind of job; most submits never wait for it."""

@@ -176,7 +176,7 @@ class Peer:
         msgspec.json.decode(message.payload or b"", type=payloads.ReadyRequest)
         manager = self._manager
         manager.caps.admissions.clear()
-        manager.apply_caps(manager.books.jobs.values())
+        manager.apply_caps(manager.books.jobs.values(), now)
         waiting = sum(map(manager.wants_resources, manager.books.jobs.values()))
         self._outbox.append(message.reply({"count": waiting}))
         manager.books.touched = manager.books.jobs | manager.books.touched
@@ -226,7 +226,7 @@ class Peer:
             for user in manager.shares.refresh(now):
                 books.touched.update(books.by_user.get(user, {}))
         if self.ready:
-            manager.apply_caps(books.touched.values())
+            manager.apply_caps(books.touched.values(), now)
             touched, books.touched = books.touched, {}
             priorities: list[tuple[int, int]] = []
             allocs: list[Message] = []
