@@ -33,7 +33,8 @@ async def connect_flux(uri: str) -> Link:
     link = _FluxLink()
     try:
         await asyncio.get_running_loop().create_unix_connection(lambda: link, path)
-        status = await asyncio.wait_for(link.greeting, _GREETING_PATIENCE)
+        async with asyncio.timeout(_GREETING_PATIENCE):
+            status = await link.greeting
     except PermissionError:
         status = errno.EACCES
     except OSError as fault:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from math import inf
 
 import structlog
@@ -34,7 +34,8 @@ class Session:
     ) -> None:
         self._conversation, self._link = conversation, link
         self._on_ready, self._flush, self._on_turn = on_ready, flush, on_turn
-        self._tasks = asyncio.TaskGroup()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
         self._annotating: Annotating | None = None
         self._alarm, self._unflushed = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.Handle | None = None
@@ -43,15 +44,23 @@ class Session:
     async def run(self) -> None:
         """Until any of its tasks raises."""
         self._link.send(self._conversation.take())
+        for work in (self._listen(), self._keep_time(), self._keep_flushing()):
+            self._spawn(work)
         try:
-            async with self._tasks:
-                for work in (self._listen, self._keep_time, self._keep_flushing):
-                    self._tasks.create_task(work())
-        except ExceptionGroup as faults:
-            raise faults.exceptions[0] from None
+            (await self._ended.get()).result()
         finally:
-            if self._timer:
-                self._timer.cancel()
+            for each in (self._timer, *self._tasks):
+                if each:
+                    each.cancel()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        """Not a TaskGroup: that drops a cancel which comes with a fault, as SIGTERM does with a lost link."""
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(self._note_end)
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            self._ended.put_nowait(task)
 
     def wake(self, at: float = -inf) -> None:
         """Take a turn no later than `at`."""
@@ -109,7 +118,7 @@ class Session:
         self._annotating = Annotating(core, self._annotate)
         self._annotating.notice()
         for work in (self._annotating.keep_front(), self._annotating.keep_rest(), _keep_checking(core)):
-            self._tasks.create_task(work)
+            self._spawn(work)
         self._on_ready()
         log.info("scheduling", nodes=len(core.machine.present), running=len(core.books.running))
 

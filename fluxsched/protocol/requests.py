@@ -38,6 +38,14 @@ _read_feasibility = reader(payloads.FeasibilityRequest)
 log = structlog.get_logger()
 
 
+def _blame_jobspec(fault: Exception) -> str:
+    """Even a fault of our own ends only that job: it would be asked for again after every restart."""
+    if isinstance(fault, FormatError | Refused):
+        return str(fault)
+    log.error("failed on a jobspec", exc_info=fault)
+    return f"the scheduler failed on this jobspec ({fault!r})"
+
+
 class Requests:
     def __init__(self, rpc: Rpc, core: Core, replies: Replies, signals: Signals, hold: Hold) -> None:
         self._rpc, self._core, self._replies, self._signals = rpc, core, replies, signals
@@ -79,18 +87,18 @@ class Requests:
         self._hold.alloc_came(now)
         try:
             alloc = _read_alloc(message.payload)
+            submitted = now if alloc.t_submit is None else alloc.t_submit
             ask = parse_jobspec(alloc.jobspec)
-        except FormatError as fault:
+            self._core.apply(Submit(alloc.id, ask, alloc.userid, alloc.priority, submitted), now)
+        except Exception as fault:
             job = salvage_id(message.payload)
             if job is None or job in self._core.books.running or self._core.books.waiting.get(job):
                 raise
             self.unreadable += 1
             self._replies.expect(job, message)
-            self._replies.deny(job, str(fault))
-            return
-        submitted = now if alloc.t_submit is None else alloc.t_submit
-        self._core.apply(Submit(alloc.id, ask, alloc.userid, alloc.priority, submitted), now)
-        self._replies.expect(alloc.id, message)
+            self._replies.deny(job, _blame_jobspec(fault))
+        else:
+            self._replies.expect(alloc.id, message)
 
     def _free(self, message: Message, now: float) -> None:
         free = _read_free(message.payload)
@@ -127,7 +135,10 @@ class Requests:
 
     def _feasibility(self, message: Message, now: float) -> None:
         ask = parse_jobspec(_read_feasibility(message.payload).jobspec)
-        refusal = self._core.books.shapes.peek(ask.request).refusal
+        try:
+            refusal = self._core.books.shapes.peek(ask.request).refusal
+        except Exception as fault:
+            refusal = _blame_jobspec(fault)
         self._answer(message, message.refuse(errno.EOVERFLOW, refusal) if refusal else message.reply())
 
     def _resource_status(self, message: Message, now: float) -> None:
