@@ -1,4 +1,4 @@
-"""How well placements keep together on one churning workload, beside flux-core's TreePool where it is installed."""
+"""How well placements keep together under churn, beside flux-core's TreePool where that is installed."""
 
 import json
 import random
@@ -45,7 +45,7 @@ def _treepool(steps: Steps) -> dict[int, list[Entry]]:
 
 
 def _shares(steps: Steps, placed: dict[int, list[Entry]]) -> tuple[float, float]:
-    """Of the slots, those inside one NUMA domain; of the jobs on several nodes that a rack can hold, those in one."""
+    """The share of slots inside one NUMA domain, and of jobs on 2 to 32 nodes inside one rack."""
     cores, gpus = CORES // NUMA, GPUS // NUMA
     local = slots = together = jobs = 0
     for job, wish in steps:

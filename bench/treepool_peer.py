@@ -1,4 +1,4 @@
-"""Run by `flux python`: places the steps on standard input with flux-core's TreePool, and prints each R_lite."""
+"""Run by `flux python`: places the steps on stdin with flux-core's TreePool, and prints each R_lite."""
 
 import json
 import sys

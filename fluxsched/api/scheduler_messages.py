@@ -62,7 +62,7 @@ class Reservation(Result, omit_defaults=False):
 
 
 class Reserve(Params):
-    """Give `targets` (an idset or a hostlist) or `nodes`, and `end` or `duration`. It starts now by default."""
+    """Give `targets` (an idset or a hostlist) or `nodes`, and `end` or `duration`. No `start`: now."""
 
     name: Name = ""
     start: float | None = None

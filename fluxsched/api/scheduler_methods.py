@@ -38,7 +38,7 @@ class Scheduler(Protocol):
 
 class SchedulerMethods:
     def __init__(self, scheduler: Scheduler, manager_record: Callable[[int], api.Job] | None = None) -> None:
-        """`manager_record` finds jobs that the embedded manager has and the scheduler has not, such as held ones."""
+        """`manager_record` finds the jobs that only the embedded manager has, such as held ones."""
         self._scheduler = scheduler
         self._manager_record = manager_record
         self._looking_ahead = asyncio.Lock()  # one copy of the board at a time

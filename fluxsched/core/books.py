@@ -145,7 +145,7 @@ class Books:
         if job.told_reason is not None:
             self.annotated.add(job.id)
         self.out.append(Grant(job.id, placement, now, expiration))
-        # Jobs without a limit end together, but for those that were backfilled past a head that waits for them.
+        # Jobs without a limit end together, but for those backfilled past a head that waits for them.
         end = FOREVER if in_order and not limit else now + job.duration
         if lent:
             self._borrow(holding, lent)
@@ -217,7 +217,7 @@ class Books:
         self.planner.rebook(holding.id, end, self.booked(holding))
 
     def shrink_to(self, holding: Holding, kept: Placement) -> None:
-        """Take back all but `kept`. Borrowed cores go back to their lender; lent ones stay with their borrower."""
+        """Take back all but `kept`. Borrowed cores return to the lender; lent ones stay with the borrower."""
         holding.placement = kept
         ranks = kept.ranks
         borrowers = []

@@ -1,4 +1,4 @@
-"""Follows changes of the machine and of the calendar. The lanes that they touch are looked at again in slices."""
+"""Follows changes of the machine and the calendar. The lanes that they touch are rechecked in slices."""
 
 from collections.abc import Iterable
 from math import inf

@@ -100,7 +100,7 @@ class Easy(Rule):
         return found
 
     def _squeeze(self, key: Key, pool: Pool, now: float, budget: Budget) -> Verdict:
-        """Compare counts; then try the best fit, with the heads placed again; then keep off their witnesses."""
+        """Compare counts; try the best fit, with the heads placed again; then keep off their witnesses."""
         group, board, queue = key[5], self.board, self.queue
         size = group.shape.size
         if queue.leads(pool.fronts[0], pool):

@@ -97,7 +97,7 @@ class GangShape(Shape):
         """A gang gets a new shape when the machine changes."""
 
     def _select(self, preference: Iterable[int]) -> Selection | None:
-        """Each role's minimum and then any members, taking classes in the order given, one member each time."""
+        """Each role's minimum and then any members. `preference` names a class once for each member."""
         counts = [0] * len(self.classes)
         by_role: Counter[str] = Counter()
         others = []

@@ -23,7 +23,7 @@ _BLOCK = 256
 
 
 class Group(Struct, gc=False, eq=False):
-    """What the queue holds: one job, or a gang's members. Change the fields of its key only outside the queue."""
+    """What the queue holds: one job, or a gang's members. Its key may change only outside the queue."""
 
     id: int
     priority: int

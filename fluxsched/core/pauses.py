@@ -149,7 +149,7 @@ class Pauses:
                 books.out.append(Evict(job, note))
 
     def resume(self, wanted: Placement) -> None:
-        """Let each job go on whose cores are all back and not `wanted` by a claim. A gang goes on together."""
+        """Continue each job whose cores are all back and not `wanted` by a claim; a gang together."""
         books = self._books
         lenders = {lender for loans in books.borrowed.values() for lender in loans}
         parties: dict[object, list[int]] = {}

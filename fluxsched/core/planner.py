@@ -250,7 +250,7 @@ class Planner:
         return True
 
     def _keep_back(self, lane: Lane, limit: float, in_order: bool) -> None:
-        """A longer job of the same shape could not start either, so go on with the first that is short enough."""
+        """No longer job of this shape could start either, so go on with the first that is short enough."""
         self._held[lane] = None
         if in_order and lane.size > 1 and (key := lane.first_within(limit)):
             lane.ticket = key

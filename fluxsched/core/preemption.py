@@ -1,4 +1,4 @@
-"""Claims: a waiting group that has displaced others leaves the queue, and collects its room as they give way."""
+"""Claims: a group that has displaced others leaves the queue, and collects its room as they give way."""
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
@@ -139,7 +139,7 @@ class Preemption:
         )
 
     def requeue_all(self) -> None:
-        """The machine has changed. Each claimant claims again, counting the victims that are already going."""
+        """The machine has changed. Each claimant claims again, counting the victims already going."""
         for claim in list(self.claims.values()):
             self._requeue(claim.group)
 

@@ -40,7 +40,7 @@ class Profile:
             del self._times[1 : past + 1], self._free[:past]
 
     def earliest(self, amount: int, duration: float, after: float, latest: float = inf) -> float:
-        """The first start from `after` with room for the duration. From `latest` on, room is taken as given."""
+        """The first start from `after` with room for the duration. From `latest` on, room is assumed."""
         times, free = self._times, self._free
         at, stop = bisect_right(times, after) - 1, bisect_left(times, latest)
         while at < stop:

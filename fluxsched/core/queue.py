@@ -148,7 +148,7 @@ class Queue:
         return sorted((pool.fronts[0], pool) for pool in pools if self.leads(pool.fronts[0], pool))
 
     def fronts(self, above: float = -inf) -> list[Key]:
-        """The first group of each lane that is in line, if its priority is above the given one. In no order."""
+        """The first group of each lane in line, if its priority is above the given one. In no order."""
         pools = self._pools.values()
         return [key for pool in pools for key in pool.fronts[: bisect_left(pool.fronts, (-above,))]]
 

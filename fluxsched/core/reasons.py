@@ -65,7 +65,8 @@ def reason(core: Core, group: Group, now: float) -> str:
         barring = board.calendar.barring(now, now + group.duration, shape.guest)
         name = next(each.name for each in barring if each.ranks.intersect(pool.usable))
         return f"{needs}; the free nodes are reserved before it would end, by the reservation {quoted(name)}"
-    return f"{needs}; what is free is reserved for {'other jobs' if books.settings.policy == 'conservative' else 'a job ahead of it'}"
+    whom = "other jobs" if books.settings.policy == "conservative" else "a job ahead of it"
+    return f"{needs}; what is free is reserved for {whom}"
 
 
 def preemption_time(core: Core, group: Group, now: float) -> float | None:

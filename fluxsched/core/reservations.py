@@ -4,12 +4,13 @@ from typing import Any
 
 from pyroaring import BitMap
 
+from fluxsched.core.board import Tenure
 from fluxsched.core.books import Books, Holding
 from fluxsched.core.calendar import Reservation
 from fluxsched.core.decisions import Refused, Remember
 from fluxsched.core.events import Reserve
 from fluxsched.core.lane import FOREVER
-from fluxsched.core.machine import union
+from fluxsched.core.machine import Machine, union
 from fluxsched.core.packing import pick_nodes
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import counted, quoted
@@ -42,36 +43,34 @@ def admit(books: Books, event: Reserve) -> Reservation:
         for end, holder, placement in books.board.by_end
         if end > start and not (holder in books.running and books.running[holder].user in event.users)
     ]
-    ranks = event.ranks
-    if not ranks:
-        reserved, busy = union(each.ranks for each in others), union(each[2].ranks for each in holders)
-        free = machine.present - reserved - busy
-        if len(free) < event.count:
-            raise Refused(
-                f"only {len(free)} of {counted(len(machine.present), 'node')} can be set aside then, not {event.count}: "
-                f"{len(reserved)} are in other reservations, and {len(busy - reserved)} have jobs that may still run"
-            )
-        ranks = pick_nodes(machine, free & machine.up, event.count)
-        ranks = ranks | pick_nodes(machine, free - ranks, event.count - len(ranks))
+    ranks = event.ranks or _choose(machine, event.count, others, holders)
     if unknown := ranks - machine.present:
         raise Refused(f"the machine has no targets {quoted(format_idset(unknown))}")
     for other in others:
         if both := other.ranks & ranks:
-            raise Refused(
-                f"it clashes with the reservation {quoted(other.name)} on {quoted(machine.hosts.hostlist(both))}"
-            )
+            hosts = quoted(machine.hosts.hostlist(both))
+            raise Refused(f"it clashes with the reservation {quoted(other.name)} on {hosts}")
     for end, holder, placement in reversed(holders):
         if placement.touches(ranks):
             who = f"job {holder}" if holder >= 0 else "room that is kept for a waiting job"
-            late = (
-                "has no time limit"
-                if end >= FOREVER
-                else f"may run until {format_duration(end - start)} after its start"
-            )
+            hosts = quoted(machine.hosts.hostlist(placement.ranks & ranks))
+            late = f"may run until {format_duration(end - start)} after its start"
             raise Refused(
-                f"it clashes with {who} on {quoted(machine.hosts.hostlist(placement.ranks & ranks))}, which {late}"
+                f"it clashes with {who} on {hosts}, which {late if end < FOREVER else 'has no time limit'}"
             )
     return Reservation(event.name, start, event.end, ranks, tuple(sorted(set(event.users))))
+
+
+def _choose(machine: Machine, count: int, others: list[Reservation], holders: list[Tenure]) -> BitMap:
+    reserved, busy = union(each.ranks for each in others), union(each[2].ranks for each in holders)
+    free = machine.present - reserved - busy
+    if len(free) < count:
+        raise Refused(
+            f"only {len(free)} of {counted(len(machine.present), 'node')} can be set aside, not {count}: "
+            f"{len(reserved)} are reserved then, and {len(busy - reserved)} have jobs that may still run"
+        )
+    ranks = pick_nodes(machine, free & machine.up, count)
+    return ranks | pick_nodes(machine, free - ranks, count - len(ranks)) if len(ranks) < count else ranks
 
 
 def check_expiration(books: Books, holding: Holding, expiration: float) -> None:
@@ -82,7 +81,7 @@ def check_expiration(books: Books, holding: Holding, expiration: float) -> None:
             if holding.placement.touches(each.ranks):
                 starts = format_duration(max(0, each.start - books.now))
                 raise Refused(
-                    f"job {holding.id} would run into the reservation {quoted(each.name)}, which starts in {starts}"
+                    f"job {holding.id} would run into the reservation {quoted(each.name)}, due in {starts}"
                 )
 
 

@@ -1,4 +1,4 @@
-"""A reservation is a time and a witness: one placement that works then. This is how both are found and kept."""
+"""A reservation is a time and a witness: one placement that works then."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""A job manager for tests of the core. It keeps books of its own, in plain sets, and checks every decision."""
+"""A job manager for tests of the core. It keeps its own books, in plain sets, and checks every decision."""
 
 from collections import Counter
 from math import inf
