@@ -11,7 +11,7 @@ def restore(books: Books, events: list[Restore], notes: dict[str, Any]) -> list[
     """Takes the jobs' memory notes out of `notes`. Paused jobs come first, since they own what they lent."""
     view = books.board.view
     holdings = []
-    for event in sorted(events, key=lambda each: (f"pause/{each.id}" not in notes, each.start, each.id)):
+    for event in sorted(events, key=lambda each: (f"pause/{each.id}" not in notes, each.expiration, each.id)):
         if event.id in books.running:
             continue
         placement = _with_memory(books, event, notes)

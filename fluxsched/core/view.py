@@ -115,7 +115,11 @@ class View:
         return Placement(placement.whole & self.idle, shares)
 
     def covers(self, placement: Placement) -> bool:
-        return placement.whole <= self.idle and self.available(placement).shares == placement.shares
+        for rank, (cores, gpus, memory) in placement.shares.items():
+            free = self.free(rank)
+            if cores & ~free[0] or gpus & ~free[1] or memory > free[2]:
+                return False
+        return placement.whole <= self.idle
 
     def tightest(self, cores: int, gpus: int, allowed: BitMap) -> Iterator[int]:
         """Partly free nodes with at least these counts: the fewest free GPUs first, then cores."""

@@ -126,7 +126,8 @@ class _VertexReader:
         return tuple(self._read(item, f"{path}[{index}]", depth) for index, item in enumerate(items))
 
     def _read(self, item: object, path: str, depth: int) -> Vertex:
-        if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str) or "count" not in item:
+        kind = item.get("type") if isinstance(item, dict) else None
+        if not (isinstance(item, dict) and kind and isinstance(kind, str) and "count" in item):
             raise FormatError(f"{path} must be an object with a type and a count")
         if unknown := item.keys() - _VERTEX_KEYS:
             raise FormatError(f"{path} has the key {quoted(min(unknown))}, which is not supported")

@@ -118,10 +118,11 @@ def read_properties(properties: Mapping[str, str]) -> dict[str, BitMap]:
 
 
 def read_entries(lite: Iterable[RLite]) -> list[Entry]:
-    return merge_entries(
+    entries = [
         Entry(parse_idset(item.rank), parse_mask(item.children.core), parse_mask(item.children.gpu))
         for item in lite
-    )
+    ]
+    return entries if len(entries) == 1 and entries[0].ranks else merge_entries(entries)
 
 
 def merge_entries(entries: Iterable[Entry]) -> list[Entry]:
