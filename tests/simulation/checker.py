@@ -41,6 +41,7 @@ class Holdings:
     def __init__(self, caps):
         self.caps = caps
         self.promised = {}  # each active job's state and R, as its client last heard
+        self.gangs = {}  # each job's gang and its minimum, as last asked for
         self.evicted = set()  # a paused job is let go on, so that it can act on the signal that ends it
         self._forget()
 
@@ -108,7 +109,7 @@ class Exchange:
     def __init__(self, holdings, reservations):
         self.holdings, self.reservations = holdings, reservations
         self.open = {}  # allocs without a verdict, and their users
-        self.up = set()
+        self.up, self.holding = set(), set()
 
     def delivered(self, messages):
         for message in messages:
@@ -116,6 +117,12 @@ class Exchange:
                 alloc = json.loads(message.payload)
                 require(alloc["id"] not in self.open, f"job {alloc['id']} is asked for twice")
                 self.open[alloc["id"]] = alloc["userid"]
+                gang = alloc["jobspec"]["attributes"]["system"]["sched"].get("gang")
+                self.holdings.gangs[alloc["id"]] = gang and (alloc["userid"], gang["name"], gang["min"])
+            elif message.topic == "job-manager.sched-hello" and not message.aux:
+                self.holding.add(json.loads(message.payload)["id"])
+            elif message.topic == "sched.free":
+                self.holding.discard(json.loads(message.payload)["id"])
             elif message.topic == "resource.acquire":
                 news = json.loads(message.payload)
                 self.up |= ids(news.get("up", ""))
@@ -127,6 +134,15 @@ class Exchange:
                 self.holdings.evicted.add(decision.id)
             elif isinstance(decision, Grant):
                 self._check_grant(decision, set(decision.placement.ranks))
+        self._check_gangs([each.id for each in decisions if isinstance(each, Grant)])
+
+    def _check_gangs(self, granted):
+        gang_of = self.holdings.gangs.get
+        for gang, count in Counter(filter(None, map(gang_of, granted))).items():
+            require(
+                count >= gang[2] or gang in map(gang_of, self.holding), f"gang {gang} starts with {count}"
+            )
+        self.holding.update(granted)
 
     def _check_grant(self, grant, ranks):
         require(ranks <= self.up, f"job {grant.id} is granted nodes that are down")

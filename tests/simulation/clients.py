@@ -21,12 +21,17 @@ _SIZES = (
     (("nodes", 2), ("slots", 2)),
     *[(("nodes", nodes), ("exclusive", True)) for nodes in (1, 1, 2, 3)],
 )
+_IN_RACKS = (
+    (("slots", 2), ("memory", "1500M")),
+    (("nodes", 2), ("slots", 2), ("within", "rack")),
+)
 _ROLES = {"driver": {"min": 1, "max": 1}, "worker": {"min": 1, "max": 4}}
 
 
 @cache
 def jobspec(size, duration=0, preempt="", after=0, gang="", least=0, role="", floor=0):
-    sched, system = {}, {}
+    size, system = dict(size), {}
+    sched = {"within": size.pop("within")} if "within" in size else {}
     if preempt:
         system["preemptible-after"] = after
         sched |= {"preempt": preempt, "hibernate": {"grace": 5}}
@@ -34,7 +39,7 @@ def jobspec(size, duration=0, preempt="", after=0, gang="", least=0, role="", fl
         sched["gang"] = {"name": gang, "min": least, "timeout": 20}
         sched["gang"] |= {"role": role, "roles": _ROLES} if role else {}
         sched["gang"] |= {"floor": {"cores": floor}} if floor else {}
-    return Raw(encode(make_jobspec(**dict(size), duration=duration, system=system | {"sched": sched})))
+    return Raw(encode(make_jobspec(**size, duration=duration, system=system | {"sched": sched})))
 
 
 class Clients:
@@ -43,7 +48,7 @@ class Clients:
         self.heard = {}  # the last that each job's holder has heard
         self.open_checks = 0
         self.modes = self.chance.choice([[""], ["", "cancel", "pause", "hibernate"], ["", "pause", "pause"]])
-        self.sizes = self.chance.sample(_SIZES, 4)
+        self.sizes = self.chance.sample(_SIZES, 4) + list(_IN_RACKS if world.topology.levels else ())
         self.most_jobs = self.chance.choice([6, 10, 10, 15, 30])
         self.gang_share = self.chance.choice([0, 0.1, 0.4])
 

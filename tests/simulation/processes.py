@@ -62,7 +62,7 @@ class SchedulerProcess:
         return Core(self.settings, inventory)
 
     def describe(self, resources, topology):
-        return topology
+        return self.world.topology
 
     def recall(self):
         return {key: value for key, value in (self.disk | self.unwritten).items() if value is not None}

@@ -17,6 +17,7 @@ from structlog.testing import capture_logs
 from fluxsched.core import events
 from fluxsched.core.settings import POLICIES, Settings
 from fluxsched.formats.resource_set import parse_resource_set
+from fluxsched.formats.topology import Layout, Level, Topology
 from fluxsched.journal import recorded
 from fluxsched.journal.reading import read_segments
 from fluxsched.journal.verify import verify
@@ -60,6 +61,7 @@ class World:
         self._agenda, self._order = [], count()
         self._slowness = chance.choice([0.001, 0.01, 0.2])
         self.nodes = chance.choice([4, 6, 12])
+        self.topology = _racks(self.nodes) if chance.random() < 0.3 else Topology()
         caps = chance.choice([{}, {}, {"gpu": 4}, {"core": 12, "gpu": 4}])
         self.holdings, self.reservations = Holdings(caps), {}
         self.broker = Broker(self) if chance.random() < 0.3 else None
@@ -274,6 +276,12 @@ def _undrain(manager, ranks):
 def _let_go(manager):
     for job in [job for job in manager.books.jobs.values() if job.record.held]:
         manager.hold(job, False)
+
+
+def _racks(nodes):
+    """Two racks, of nodes whose memory is known."""
+    racks = {f"rack{first}": BitMap(range(first, nodes, 2)) for first in range(2)}
+    return Topology([(BitMap(range(nodes)), Layout(memory=4096))], [Level("rack", racks)])
 
 
 def _machine(nodes):
