@@ -19,7 +19,8 @@ from tests.protocol.scripted import GRANT, PAUSABLE, Talk, cores, jobspec, nodes
 
 ODD = [
     None, True, -1, 0, 1, 2, 0.5, 2**31, 2**63, 2**64, 10**30, 1e308, float("nan"), float("inf"),
-    "", "0", "0-3", "x", "\0", "\ud800", "3-1", "0-4294967295", "node", "pause", [], [[]], [1, 1], {}, {"min": 1},
+    "", "0", "0-3", "x", "\0", "\ud800", "3-1", "0-4294967295", "node", "pause",
+    [], [[]], [1, 1], {}, {"min": 1},
 ]  # fmt: skip
 SYSTEM = {
     "constraints": {"and": [{"ranks": ["0-3"]}, {"not": [{"properties": ["a"]}]}]},
