@@ -180,11 +180,16 @@ def _variants(
             yield
         return low
 
-    count, limit = first.count.min, job.ask.duration
-    fewer = yield from most(count - 1, lambda value: starts(value, limit))
-    longest = None
-    if starts(count, 1):
+    def longest_for(count: int) -> Slices[Variant | None]:
+        if not count or not starts(count, 1):
+            return None
         seconds = yield from most(int(limit or 2**31), lambda value: starts(count, value))
         seconds = int(seconds - max(_LEAST_MARGIN, min(60, seconds * _MARGIN)))
-        longest = Variant(first.type, count, seconds) if seconds > 0 and starts(count, seconds) else None
+        return Variant(first.type, count, seconds) if seconds > 0 and starts(count, seconds) else None
+
+    count, limit = first.count.min, job.ask.duration
+    fewer = yield from most(count - 1, lambda value: starts(value, limit))
+    longest = yield from longest_for(count)
+    if not fewer and not longest:  # only one that is both smaller and shorter could start
+        longest = yield from longest_for((yield from most(count - 1, lambda value: starts(value, 1))))
     return Variant(first.type, fewer, limit) if fewer else None, longest
