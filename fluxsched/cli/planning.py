@@ -53,7 +53,10 @@ def _account(daemon: Daemon, account: wire.Why, now: float) -> Iterator[str]:
         variants.append(f"with {counted(account.largest.count, account.largest.type)}")
     if account.longest:  # rounded down, so that the limit shown does fit
         seconds = int(account.longest.duration)
-        variants.append(f"with a time limit of {f'{seconds // 60}m' if seconds >= 600 else f'{seconds}s'}")
+        limit = f"{seconds // 60}m" if seconds >= 600 else f"{seconds}s"
+        variants.append(
+            f"with {counted(account.longest.count, account.longest.type)} and a time limit of {limit}"
+        )
     lines = {
         "needs": account.needs,
         "nodes": f"{nodes.total} in all: {', '.join([*ruled_out, f'{nodes.free} free'])}",

@@ -86,9 +86,10 @@ class Core:
         now, start = self.books.now, self._jobs.start
         while budget.steps > 0:
             if preemption.active:
-                preemption.collect(start)
+                preemption.keep()
             gangs.tend()
             if preemption.active:
+                preemption.collect(start)
                 preemption.seek(budget, start, planned=False)
             if not planner.run(now, budget, start):
                 break

@@ -95,23 +95,30 @@ class Preemption:
     def _wanted(self) -> Placement:
         return self._books.machine.join(self._missing(claim) for claim in self.claims.values())
 
-    def collect(self, start: Start) -> None:
-        """Keep what has come free for its claimant, and start those that have all of their room."""
+    def keep(self) -> None:
+        """Keep what has come free for its claimant, before anybody else can take it."""
         self.pauses.check_deadlines()
+        for claim in self.claims.values():
+            self._keep(claim)
+
+    def _keep(self, claim: Claim) -> None:
+        books, group = self._books, claim.group
+        if freed := books.board.view.available(self._missing(claim)):
+            kept = books.machine.join([self._kept(claim), freed])
+            books.planner.rebook(holder_of(group.id), books.now + group.duration, kept)
+
+    def collect(self, start: Start) -> None:
+        """Start the claimants that have all of their room."""
         for claim in list(self.claims.values()):
             self._collect(claim, start)
 
     def _collect(self, claim: Claim, start: Start) -> None:
-        books, group = self._books, claim.group
-        machine, board, now = books.machine, books.board, books.now
+        books, machine, group = self._books, self._books.machine, claim.group
         allowed = books.allowed_now(group)
         if not claim.target.ranks <= allowed:
             self._requeue(group)
             return
-        if freed := board.view.available(self._missing(claim)):
-            books.planner.rebook(
-                holder_of(group.id), now + group.duration, machine.join([self._kept(claim), freed])
-            )
+        self._keep(claim)
         missing = self._missing(claim)
         lent = {}
         for job, paused in self.pauses.paused.items():

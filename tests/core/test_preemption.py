@@ -226,3 +226,14 @@ def test_a_job_paused_by_hand_lends_to_anyone_and_waits_to_be_resumed():
     assert old.told == ["Stop"]
     world.free(job)
     assert old.told == ["Stop", "Continue"]
+
+
+def test_a_member_whose_gang_has_ended_loses_its_claim():
+    world = World(FOUR)
+    gang = {"gang": {"name": "a", "min": 2}}
+    members = [world.submit(nodes(1), sched=gang) for _ in range(2)]
+    old = weak(world, nodes(2))
+    extra = world.submit(nodes(1), sched=gang)
+    assert old.told == ["Evict"]
+    world.free(*members, old)
+    assert extra.state == "waiting"
