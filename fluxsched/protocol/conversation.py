@@ -23,7 +23,7 @@ from fluxsched.formats.topology import Topology
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.hello import Hello
 from fluxsched.protocol.hold import Hold
-from fluxsched.protocol.message import REQUEST, RESPONSE, Message
+from fluxsched.protocol.message import EVENT, REQUEST, RESPONSE, Message
 from fluxsched.protocol.payloads import AcquireResponse, ReadyRequest, ReadyResponse
 from fluxsched.protocol.replies import Commit, Replies
 from fluxsched.protocol.requests import Requests
@@ -94,14 +94,16 @@ class Conversation:
         for message in messages:
             if message.type == REQUEST:
                 self._backlog.append(message)
-            elif message.type == RESPONSE:
-                try:
-                    if not self._rpc.responded(message):
-                        log.warning("ignored a response to no request", topic=message.topic[:100])
-                except FormatError as fault:
-                    if self.core is None:
-                        raise
-                    log.warning("ignored a bad response", topic=message.topic[:100], why=str(fault))
+                continue
+            try:
+                if message.type == RESPONSE and not self._rpc.responded(message):
+                    log.warning("ignored a response to no request", topic=message.topic[:100])
+                elif message.type == EVENT and self.core:
+                    self._signals.heard(message)
+            except FormatError as fault:
+                if self.core is None:
+                    raise
+                log.warning("ignored a bad message", topic=message.topic[:100], why=str(fault))
 
     def _tell(self, event: Event) -> None:
         assert self.core

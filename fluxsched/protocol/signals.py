@@ -7,11 +7,13 @@ from functools import partial
 from math import inf
 
 import structlog
+from msgspec import Struct
 
 from fluxsched.core.core import Core
 from fluxsched.core.decisions import Continue, Evict, Hibernate, Stop
 from fluxsched.core.events import Event, Signalled
-from fluxsched.protocol.message import Message, shown
+from fluxsched.protocol.decoding import reader
+from fluxsched.protocol.message import ROLE_OWNER, Message, shown
 from fluxsched.protocol.payloads import HibernateRequest, KillRequest, RaiseRequest
 from fluxsched.protocol.rpc import Rpc
 
@@ -20,14 +22,23 @@ Signal = Evict | Stop | Continue | Hibernate
 _SHELL_START = 10.0  # seconds; Flux's mock jobs have no shell to wait for
 _RETRY = 0.1
 _FATAL, _NOTICE = 0, 5  # severities
+_EXCEPTIONS = "job-exception"
 
 log = structlog.get_logger()
+
+
+class _Raised(Struct):
+    id: int
+    severity: int
+
+
+_read_exception = reader(_Raised)
 
 
 class Signals:
     def __init__(self, rpc: Rpc, core: Core, broker: bool, tell: Callable[[Event], None]) -> None:
         self._rpc, self._core, self._tell = rpc, core, tell
-        self._has_job_info = broker
+        self._has_job_info = self._may_subscribe = broker
         self._pending: dict[int, list[Signal]] = {}  # by job, in order
         self._checking: set[int] = set()
         self._listening_by: dict[int, float] = {}  # when each one's shell can be taken to hear signals
@@ -88,10 +99,23 @@ class Signals:
             self._rpc.call("job-manager.hibernate", wish, partial(self._hibernating, decision))
         else:
             stop = isinstance(decision, Stop)
+            if stop and self._may_subscribe:
+                self._may_subscribe = False
+                self._rpc.call("event.subscribe", {"topic": _EXCEPTIONS}, lambda _: None)
             kill = KillRequest(job, int(signal.SIGSTOP if stop else signal.SIGCONT))
             self._rpc.call(
                 "job-manager.kill", kill, lambda reply: self._tell(Signalled(job, stop, not reply.aux))
             )
+
+    def heard(self, event: Message) -> None:
+        """A paused job that is cancelled, or is out of time, must run to act on the signal that ends it."""
+        if event.topic == _EXCEPTIONS and event.roles & ROLE_OWNER:
+            exception = _read_exception(event.payload)
+            if exception.severity == _FATAL and exception.id in self._core.preemption.pauses.paused:
+                self._kill(exception.id, int(signal.SIGCONT))
+
+    def _kill(self, job: int, signum: int) -> None:
+        self._rpc.call("job-manager.kill", KillRequest(job, signum), partial(_logged, job))
 
     def _raise(self, job: int, severity: int, note: str) -> None:
         wish = RaiseRequest(job, severity, "preempt", shown(note))
@@ -109,7 +133,7 @@ class Signals:
                     f"{decision.note}: it is told to hibernate, and Flux cannot requeue it: submit it again"
                 )
                 self._raise(job, _NOTICE, note)
-            self._rpc.call("job-manager.kill", KillRequest(job, decision.signal), partial(_logged, job))
+            self._kill(job, decision.signal)
         else:
             _logged(job, response)  # it is ended when its grace time is over
 

@@ -73,12 +73,12 @@ class Instance:
     def log(self):
         return (self.folder / "log").read_text()
 
-    def attempt(self, arguments):
+    def attempt(self, arguments, stdin=subprocess.DEVNULL):
         return subprocess.run(
             arguments,
             env=self.environment,
             cwd=self.folder,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             capture_output=True,
             text=True,
             timeout=90,

@@ -27,7 +27,8 @@ progress, checkpoint = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[1] + ".s
 count = int(checkpoint.read_text()) if checkpoint.exists() else 0
 last = count + 5 if count else 10**9
 told = []
-signal.signal(signal.SIGUSR1, lambda *_: told.append(True))
+for signum in (signal.SIGUSR1, signal.SIGTERM):
+    signal.signal(signum, lambda *_: told.append(True))
 while count < last and not told:
     count += 1
     with progress.open("a") as file:
@@ -87,6 +88,15 @@ def test_a_paused_counter_stops_and_goes_on_even_across_a_crash(flux):
     flux(f"cancel {urgent}")
     until(lambda: len(counted()) > len(stopped_at))
     assert "exception" not in [each["name"] for each in flux.events(weak)]
+
+
+def test_a_paused_job_that_is_cancelled_can_still_clean_up(flux):
+    weak, counted = counter(flux, "cancelled", "pause")
+    until(counted)
+    flux.run("-n2")
+    until(lambda: stands_still(counted))
+    flux(f"cancel {weak}")
+    assert flux.event(weak, "finish")["context"]["status"] == 75 << 8
 
 
 def test_a_hibernated_job_leaves_a_checkpoint_from_which_a_resubmission_finishes(flux):

@@ -1,6 +1,7 @@
 """Mock jobs in one instance of four pretended nodes, which each test leaves empty."""
 
 import json
+import os
 
 import pytest
 
@@ -105,14 +106,17 @@ def test_a_gang_of_separate_jobs_starts_together_and_outlasts_a_stopped_queue(fl
     assert len({flux.holds(flux.started(job))["starttime"] for job in members}) == 1
 
 
-def test_the_resource_status_is_what_flux_expects(flux):
+def test_flux_resource_list_and_top_can_fall_back_on_the_scheduler(flux, monkeypatch):
     flux.run("-n6")
-    flux.environment["FLUX_RESOURCE_LIST_RPC"] = "sched.resource-status"
-    try:
-        listed = flux("resource list -s all,allocated,free,down -no '{state} {ncores}'")
-    finally:
-        del flux.environment["FLUX_RESOURCE_LIST_RPC"]
+    monkeypatch.setitem(flux.environment, "FLUX_RESOURCE_LIST_RPC", "sched.resource-status")
+    listed = flux("resource list -s all,allocated,free,down -no '{state} {ncores}'")
     assert listed.splitlines() == ["all 16", "allocated 6", "free 10", "down 0"]
+    monkeypatch.setitem(flux.environment, "TERM", "xterm")
+    terminal, its_end = os.openpty()
+    flux.attempt(["flux", "top", "--test-exit", "--test-exit-dump=top"], stdin=its_end)
+    os.close(terminal)
+    os.close(its_end)
+    assert "cores 6/16" in (flux.folder / "top").read_text()
 
 
 def test_escape_codes_in_a_name_do_not_reach_a_terminal(flux):

@@ -215,6 +215,9 @@ class Manager:
     def _hibernate(self, message, payload):
         pass
 
+    def _subscribe(self, message, payload):
+        pass
+
 
 class Talk(Manager):
     """The manager, a scheduler's host and a clock that moves only when told."""

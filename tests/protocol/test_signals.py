@@ -1,7 +1,8 @@
 import errno
 from signal import SIGCONT, SIGSTOP, SIGUSR2
 
-from tests.protocol.scripted import GRANT, HIBERNATING, PAUSABLE, cores, nodes
+from fluxsched.protocol.message import EVENT, Message
+from tests.protocol.scripted import GRANT, GUEST, HIBERNATING, PAUSABLE, cores, nodes
 
 SHELL_IS_UP = '{"name":"starting"}\n{"name":"shell.start"}\n'
 
@@ -37,6 +38,24 @@ def test_a_pause_that_cannot_be_stored_is_never_signalled(talk):
     talk.disk_works = False
     talk.waiting(cores(4))
     assert SIGSTOP not in weak.signals and severities(weak) == [0]
+
+
+def test_a_paused_job_is_continued_when_its_user_cancels_it(flux):
+    weak, job = flux.run(cores(16), **PAUSABLE), flux.run(cores(4))
+    assert flux.requests("event.subscribe") == [{"topic": "job-exception"}]
+
+    def publish(target, severity, **fields):
+        payload = b'{"id":%d,"type":"cancel","severity":%b}' % (target.id, severity)
+        flux.send(Message(EVENT, "job-exception", payload, **fields))
+        flux.settle()
+
+    publish(weak, b"3")
+    publish(weak, b"null")
+    publish(weak, b"0", roles=GUEST)
+    publish(job, b"0")
+    assert (weak.signals, job.signals) == ([SIGSTOP], [])
+    publish(weak, b"0")
+    assert weak.signals == [SIGSTOP, SIGCONT]
 
 
 def test_a_pause_waits_out_a_prolog_and_the_start_of_the_shell(flux):
