@@ -12,6 +12,7 @@ from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.request import Ask, Request
 from fluxsched.manager.job import Totals, job_name, least_totals, with_duration
 from fluxsched.manager.settings import ManagerSettings
+from fluxsched.manager.targets import Targets
 
 MAX_JOBSPEC = 2**20
 MAX_NESTING = 200  # well below what a decoder can take, so that whatever is stored can be read again
@@ -27,7 +28,7 @@ class Draft(Struct, gc=False):
     least: Totals
 
 
-def read_draft(jobspec: Raw, settings: ManagerSettings, smallest_node: Totals) -> Draft:
+def read_draft(jobspec: Raw, settings: ManagerSettings, targets: Targets) -> Draft:
     if len(jobspec) > MAX_JOBSPEC:
         raise ApiError(Code.INVALID_PARAMS, f"a jobspec is over the limit of {MAX_JOBSPEC // 2**20} MiB")
     if len(jobspec) > 2 * MAX_NESTING and _too_deep(bytes(jobspec)):
@@ -36,7 +37,8 @@ def read_draft(jobspec: Raw, settings: ManagerSettings, smallest_node: Totals) -
     duration = ask.duration or settings.default_time_limit or settings.max_time_limit
     check_time_limit(duration, settings)
     jobspec = jobspec.copy() if duration == ask.duration else with_duration(jobspec, duration)
-    return Draft(jobspec, ask, duration, job_name(jobspec), _least(ask.request, smallest_node))
+    least = _least(ask.request, targets.node_sizes(ask.request.constraint))
+    return Draft(jobspec, ask, duration, job_name(jobspec), least)
 
 
 def check_time_limit(duration: float, settings: ManagerSettings) -> None:
@@ -53,6 +55,6 @@ def _too_deep(text: bytes) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _least(request: Request, smallest_node: Totals) -> Totals:
-    least = least_totals(request.resources, smallest_node)
+def _least(request: Request, node_sizes: frozenset[Totals]) -> Totals:
+    least = least_totals(request.resources, node_sizes)
     return least._replace(nodes=least.nodes or 1)

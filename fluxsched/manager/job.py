@@ -83,14 +83,15 @@ def union(granted: Iterable[R]) -> list[Entry]:
     return merge_entries(Entry(parse_idset(ranks), *ids) for ranks, ids in masks.items())
 
 
-def least_totals(vertices: tuple[Vertex, ...], smallest_node: Totals) -> Totals:
-    """No grant of these resources is smaller than this. It names no nodes unless they do."""
+def least_totals(vertices: tuple[Vertex, ...], node_sizes: frozenset[Totals]) -> Totals:
+    """No grant of these resources on such nodes is smaller than this. It names no nodes unless they do."""
     nodes = cores = gpus = 0
     for vertex in vertices:
-        inside = least_totals(vertex.children, smallest_node)
+        inside = least_totals(vertex.children, node_sizes)
         if vertex.type == "node":
-            floor = smallest_node if vertex.whole else Totals(1)
-            inside = Totals(*map(max, inside, floor))
+            holding = [size for size in node_sizes if size.cores >= inside.cores and size.gpus >= inside.gpus]
+            whole = vertex.whole and holding
+            inside = Totals(*map(min, zip(*holding, strict=True))) if whole else inside._replace(nodes=1)
         nodes += vertex.count.min * inside.nodes
         cores += vertex.count.min * (inside.cores + (vertex.type == "core"))
         gpus += vertex.count.min * (inside.gpus + (vertex.type == "gpu"))

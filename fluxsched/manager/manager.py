@@ -105,7 +105,7 @@ class Manager:
     # Submission
 
     def draft(self, jobspec: Raw) -> Draft:
-        return read_draft(jobspec, self.settings, self.targets.smallest_node)
+        return read_draft(jobspec, self.settings, self.targets)
 
     def check_caps(self, drafts: list[Draft], user: int) -> None:
         """Refuse a job, or a gang's minimum, that could never run under its user's cap."""

@@ -1,8 +1,11 @@
 """The inventory, and which of its execution targets are drained or shrunk."""
 
+from functools import lru_cache
+
 from msgspec import Struct, field
 from pyroaring import BitMap
 
+from fluxsched.formats.constraint import Constraint
 from fluxsched.formats.hostlist import expand_hostlist
 from fluxsched.formats.idset import format_idset, parse_idset
 from fluxsched.formats.resource_set import R, ResourceSet, read_entries
@@ -27,10 +30,17 @@ class Targets:
         self.resources = resources
         self.shrunk = self._find(saved.shrunk)
         self.drained = {reason: self._find(marked) for reason, marked in saved.drained.items()}
-        self.smallest_node = Totals(
-            1,
-            min((entry.cores.bit_count() for entry in resources.entries), default=0),
-            min((entry.gpus.bit_count() for entry in resources.entries), default=0),
+        self.node_sizes = lru_cache(maxsize=1024)(self._node_sizes)
+
+    def _node_sizes(self, constraint: Constraint | None) -> frozenset[Totals]:
+        resources = self.resources
+        ranks = resources.ranks
+        if constraint:
+            ranks = constraint.select(ranks, resources.properties, resources.hosts)
+        return frozenset(
+            Totals(1, entry.cores.bit_count(), entry.gpus.bit_count())
+            for entry in resources.entries
+            if entry.ranks.intersect(ranks)
         )
 
     def _same_hosts(self, ranks: BitMap, hosts: str) -> bool:

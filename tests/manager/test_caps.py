@@ -4,10 +4,11 @@ import random
 
 import pytest
 
+from fluxsched.api.rpc import ApiError
 from fluxsched.formats.idset import format_mask
 from fluxsched.manager.caps import Admission
 from fluxsched.manager.settings import Caps
-from tests.manager.desk import Desk
+from tests.manager.desk import Desk, resource_set
 
 
 def one_pass(jobs, cores, gpus):
@@ -74,3 +75,13 @@ def test_a_gang_passes_with_its_smaller_members_and_is_denied_when_only_too_larg
     desk.sent()
     assert (large.record.state, larger.record.state) == ("denied", "denied")
     assert large.record.note == "the gang can never run: it needs 7 cores, and its user's cap is 4"
+
+
+def test_a_whole_node_counts_as_the_smallest_that_could_be_granted():
+    inventory = resource_set("0-3", "0-7", "0-3", "n[0-5]", properties={"h100": "0-3"})
+    inventory["execution"]["R_lite"].append({"rank": "4-5", "children": {"core": "0-1"}})
+    desk = Desk(inventory=inventory, caps=Caps(gpus=8))
+    assert desk.submit(nodes=2, exclusive=True).size == (2, 4, 0)
+    assert desk.submit(nodes=2, exclusive=True, gpus=1).size == (2, 16, 8)
+    with pytest.raises(ApiError, match="it needs 16 GPUs, and its user's cap is 8"):
+        desk.submit(nodes=4, exclusive=True, requires=["h100"])
