@@ -1,7 +1,6 @@
 """Puts a daemon together from its parts: a scheduler, a job manager or both, and the clients' sockets."""
 
 import asyncio
-import gc
 import os
 import resource
 import signal
@@ -22,6 +21,7 @@ from fluxsched.api.security import Security, check_endpoint, load_security
 from fluxsched.api.server import Server
 from fluxsched.api.unix_listener import UnixListener
 from fluxsched.core.settings import PolicyName
+from fluxsched.daemon.collector import keep_collections_short
 from fluxsched.daemon.config import Config, changes_needing_restart, load_config
 from fluxsched.daemon.logs import configure_logs
 from fluxsched.daemon.metrics_port import MetricsPort
@@ -116,7 +116,7 @@ class Daemon:
             try:
                 self._spawn(stop.wait())
                 self._assemble(server, parts)
-                gc.freeze()
+                keep_collections_short()
                 ended, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
                 ended.pop().result()
             finally:

@@ -13,6 +13,7 @@ from fluxsched.core.decisions import Decision, Refused, Remember
 from fluxsched.core.events import Configure, Event, Inventory
 from fluxsched.core.orders import load_order
 from fluxsched.core.settings import Settings
+from fluxsched.daemon.collector import collect_everything
 from fluxsched.daemon.notes import FILE_NAME, Notes
 from fluxsched.daemon.session import Session
 from fluxsched.formats.errors import FluxschedError
@@ -129,6 +130,7 @@ class SchedulerService:
                     ):
                         raise
                 await asyncio.sleep(delay)
+                collect_everything()
                 delay = min(2 * delay, _LONGEST_DELAY)
         finally:
             self._notes.close()

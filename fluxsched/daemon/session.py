@@ -10,6 +10,7 @@ import structlog
 from fluxsched.core.annotations import Note
 from fluxsched.core.core import Core
 from fluxsched.daemon.annotating import Annotating
+from fluxsched.daemon.collector import collect_everything
 from fluxsched.protocol.conversation import Conversation
 from fluxsched.protocol.link import Link
 
@@ -112,6 +113,7 @@ class Session:
             epoch = core.epoch if core else 0
             self._flush()
             if core and core.epoch != epoch:  # it has gone on from a snapshot
+                collect_everything()
                 self.wake()
 
     def _begin(self, core: Core) -> None:

@@ -1,0 +1,29 @@
+import subprocess
+import sys
+
+# In a process of its own, since the collector's state is global.
+PROGRAM = """
+import gc, weakref
+from fluxsched.daemon.collector import collect_everything, keep_collections_short
+
+class Ring(list):
+    pass
+
+keep_collections_short()
+before = gc.get_freeze_count()
+ring = Ring([] for _ in range(1_000_000))
+ring.append(ring)
+gc.collect()
+assert gc.get_freeze_count() > before + 900_000
+alive = weakref.ref(ring)
+del ring
+gc.collect()
+assert alive() is not None
+collect_everything()
+assert alive() is None
+"""
+
+
+def test_survivors_of_a_slow_collection_are_frozen_and_can_still_be_collected():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
