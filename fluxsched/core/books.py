@@ -113,17 +113,19 @@ class Books:
         nodes = group.shape.eligible & self.machine.up
         return self.board.calendar.allow(nodes, self.now, self.now + group.duration, group.shape.guest)
 
-    def rank(self, job: Job, shape: JobShape) -> None:
-        """Give a job its place under the queue order. An order that fails puts the job last."""
+    def rank_of(self, job: Job, shape: JobShape) -> float:
+        """A job's place under the queue order; it only reads. An order that fails puts the job last."""
         assert self.order
-        fields = public_fields(job, job.ask, shape)
         try:
-            rank = float(self.order(fields))
+            rank = float(self.order(public_fields(job, job.ask, shape)))
         except Exception:
-            rank = inf
-        job.rank = rank if rank == rank else inf
+            return inf
+        return rank if rank == rank else inf
+
+    def rank(self, job: Job, shape: JobShape) -> None:
+        job.rank = self.rank_of(job, shape)
         if self.swift:
-            job.overdue_at = job.submitted + self.swift.age_limit(fields)
+            job.overdue_at = job.submitted + self.swift.age_limit(public_fields(job, job.ask, shape))
 
     def deny(self, job: Job, note: str) -> None:
         self.waiting.drop(job)

@@ -162,7 +162,7 @@ def _variants(
             return False
         probe = Job(2**64, job.priority, now, duration or FOREVER, shape, ask=ask, user=job.user)
         if books.order:
-            books.rank(probe, shape)
+            probe.rank = books.rank_of(probe, shape)
         planner.add(probe)
         lane, key = planner.queue.lanes[shape], probe.key()
         fits = not lane.aside and shape.may_fit(planner.board.view, lane.pool.usable)

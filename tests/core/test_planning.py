@@ -116,6 +116,17 @@ def test_a_variant_that_why_says_would_start_now_does_start(policy):
     assert tried or policy == "fcfs"
 
 
+@pytest.mark.parametrize("policy", POLICIES)
+def test_asking_why_changes_nothing_that_a_journal_would_have_to_know(policy):
+    world = World(FOUR, policy=policy)
+    world.run(nodes(3), 7200)
+    waiting = world.submit(nodes(4), 3600)
+    world.advance(500)
+    before = world.core.snapshot().swift, world.core.version
+    assert world.why(waiting).reason
+    assert (world.core.snapshot().swift, world.core.version) == before
+
+
 def test_why_counts_each_node_under_one_cause():
     world = World(machine(("0-1", "0-1"), ("2-9", "0-7"), properties={"old": "9"}))
     world.update(down="2")
