@@ -8,6 +8,7 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q fluxsched  # as a plain install does
 	touch $@
 
 test: $(VENV)/installed

@@ -1,7 +1,9 @@
 """The commands that start a daemon, and the one that makes its keys."""
 
+import importlib
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,7 +50,18 @@ def _daemon_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _import_structlog_alone() -> None:
+    """It loads rich wherever that is installed: a fifth of the start, for tracebacks that go unused."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("structlog")
+        finally:
+            del sys.modules["rich"]
+
+
 def _start(state_dir: Path | None, allow: tuple[str, ...], **given: Any) -> None:
+    _import_structlog_alone()
     from fluxsched.daemon.app import Options, run_daemon
 
     keys: dict[str, list[str]] = {}

@@ -137,6 +137,14 @@ def test_help_imports_nothing_heavy():
     assert "submit" in words and not {"rich", "yaml", "zmq", "matplotlib", "structlog"} & set(words)
 
 
+def test_the_daemon_starts_without_loading_rich(tmp_path):
+    serve = ["serve", "--flux", f"local://{tmp_path}/absent", "--state-dir", str(tmp_path)]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fluxsched", *serve], capture_output=True, text=True
+    )
+    assert "structlog.dev" in done.stderr and "rich.text" not in done.stderr
+
+
 def test_the_completion_script_is_one_that_bash_takes(offline):
     script = offline("completion bash") + "complete -p fluxsched"
     assert "_fluxsched" in subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout
