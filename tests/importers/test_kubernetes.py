@@ -281,3 +281,34 @@ def test_a_jobspec_is_passed_through(write):
 def test_bad_or_hostile_yaml_is_refused(text, words):
     with pytest.raises(FormatError, match=words):
         read(text)
+
+
+def deployment(marks=None, **metadata):
+    return manifest("Deployment", "d", {"template": pod_template() | {"metadata": marks or {}}}, **metadata)
+
+
+APART = {"annotations": {"volcano.sh/task-topology-anti-affinity": "worker"}}
+
+
+@pytest.mark.parametrize(
+    ("documents", "words"),
+    [
+        ([deployment(annotations={"scheduling.volcano.sh/group-min-member": "2"})], "group-min-member"),
+        ([deployment({"labels": {"pod-group.scheduling.x-k8s.io/min-available": "2"}})], "min-available"),
+        ([deployment({"annotations": {"volcano.sh/network-topology-mode": "hard"}})], "topology-mode"),
+        ([volcano_job() | {"metadata": {"name": "tf", **APART}}], "Job 'tf': .*anti-affinity"),
+        (train_job(annotations={"alpha.jobset.sigs.k8s.io/exclusive-topology": "rack"}), "exclusive"),
+        (
+            [volcano_job(tasks=[{"replicas": 1, "template": pod_template(resourceClaims=[{}])}])],
+            r"spec.tasks\[0\].template.spec.resourceClaims",
+        ),
+    ],
+)
+def test_nothing_that_places_or_groups_pods_is_passed_over(documents, words):
+    with pytest.raises(FormatError, match=words):
+        submit(*documents)
+
+
+def test_what_does_not_place_a_pod_is_accepted():
+    assert size(pod(priorityClass="high", imagePullPolicy="Always")) == {"core": 1}
+    assert submit(deployment({"annotations": {"volcano.sh/numa-topology-policy": "none"}})).jobspecs

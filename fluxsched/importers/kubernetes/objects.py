@@ -26,6 +26,18 @@ _PLACING_ANNOTATIONS = (
     "alpha.jobset.sigs.k8s.io/exclusive-topology",
     "kueue.x-k8s.io/podset-required-topology",
     "kueue.x-k8s.io/podset-slice-required-topology",
+    "volcano.sh/task-topology-affinity",
+    "volcano.sh/task-topology-anti-affinity",
+    "volcano.sh/network-topology-mode",
+    "volcano.sh/network-topology-highest-tier",
+    "volcano.sh/numa-topology-policy",
+)
+_LOOSE_POLICIES = ("", "soft", "none", "best-effort")
+_GANG_MARKS = (  # each makes a gang without a PodGroup
+    "scheduling.volcano.sh/group-min-member",
+    "pod-group.scheduling.x-k8s.io/min-available",
+    "pod-group.scheduling.sigs.k8s.io/min-available",
+    "kueue.x-k8s.io/pod-group-total-count",
 )
 
 
@@ -41,8 +53,11 @@ class Metadata(Struct, rename="camel"):
 
     def check_placement(self) -> None:
         for name in _PLACING_ANNOTATIONS:
-            if name in self.annotations:
+            if self.annotations.get(name, "") not in _LOOSE_POLICIES:
                 raise unsupported(f"the annotation {name}")
+        for name in _GANG_MARKS:
+            if name in self.annotations or name in self.labels:
+                raise FormatError(f"{name} is not supported: put the pods in a PodGroup with that minMember")
 
 
 class Template(Struct, rename="camel"):
@@ -123,7 +138,9 @@ class Objects:
         namespace = "" if kind in _CLUSTER_WIDE else str(head.metadata.namespace or "default")
         if (namespace, name) in known:
             raise FormatError(f"the {head.kind} {quoted(name)} is defined twice")
-        known[namespace, name] = Object(kind, name, namespace, head.metadata, head.spec, raw)
+        added = known[namespace, name] = Object(kind, name, namespace, head.metadata, head.spec, raw)
+        with added.blamed():
+            head.metadata.check_placement()
 
     def of(self, *kinds: str) -> list[Object]:
         return [each for kind in kinds for each in self._by_kind[kind].values()]

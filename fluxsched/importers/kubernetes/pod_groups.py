@@ -64,7 +64,8 @@ def _read_workload(workload: Object, objects: Objects) -> tuple[PodSet, str]:
         spec = read_fields(workload.spec, _Workload, "spec")
     count = spec.parallelism if workload.kind == "Job" else spec.replicas
     count = count if spec.completions is None else min(count, spec.completions)
-    pod = read_pod(spec.template, workload.namespace, objects)
+    path = "spec" if workload.kind == "Pod" else "spec.template.spec"
+    pod = read_pod(spec.template, workload.namespace, objects, path)
     pod.deadline = min(filter(None, (pod.deadline, spec.active_deadline_seconds)), default=0)
     marks = spec.template.metadata.labels | spec.template.metadata.annotations
     group, role = (

@@ -28,7 +28,8 @@ _HARMLESS = """
     automountServiceAccountToken hostPID hostIPC hostUsers hostAliases shareProcessNamespace securityContext
     imagePullSecrets hostname hostnameOverride subdomain setHostnameAsFQDN schedulerName tolerations priority
     priorityClassName preemptionPolicy readinessGates enableServiceLinks ephemeralContainers os
-"""
+    priorityClass imagePullPolicy
+"""  # the last two are no fields of a pod, but Volcano's examples have them there
 
 
 class _Requirements(Struct, rename="camel"):
@@ -94,9 +95,10 @@ class Pod(Struct):
     deadline: int
 
 
-def read_pod(template: Template, namespace: str, objects: Objects) -> Pod:
+def read_pod(template: Template, namespace: str, objects: Objects, path: str) -> Pod:
+    """`path` is where the pod's spec is, for errors."""
     template.metadata.check_placement()
-    spec = read_fields(template.spec, _PodSpec, "spec", _HARMLESS)
+    spec = read_fields(template.spec, _PodSpec, path, _HARMLESS)
     if not spec.containers:
         raise FormatError("a pod needs at least one container")
     for container in (*spec.containers, *spec.init_containers):

@@ -48,6 +48,8 @@ class _Override(Struct, rename="camel"):
 class _TrainJob(Struct, rename="camel"):
     runtime_ref: _RuntimeRef
     trainer: Raw = {}
+    labels: Raw = {}  # this and the next go to its JobSet
+    annotations: Raw = {}
     runtime_patches: list[_RuntimePatch] = []
     pod_template_overrides: list[Raw] = []  # this and the next are earlier releases' forms of a patch
     pod_spec_overrides: list[Raw] = []
@@ -100,7 +102,8 @@ class _Runtime(Struct, rename="camel"):
 
 
 def add_train_job(submission: Submission, job: Object, objects: Objects) -> None:
-    spec = read_fields(job.spec, _TrainJob, "spec", "initializer suspend managedBy labels annotations")
+    spec = read_fields(job.spec, _TrainJob, "spec", "initializer suspend managedBy")
+    Metadata(labels=spec.labels, annotations=spec.annotations).check_placement()
     trainer = read_fields(spec.trainer, _Trainer, "spec.trainer", "image env numProcPerNode")
     raw = objects.find(spec.runtime_ref.kind, spec.runtime_ref.name, job.namespace).spec
     for patch in spec.runtime_patches:
@@ -112,7 +115,8 @@ def add_train_job(submission: Submission, job: Object, objects: Objects) -> None
         replicated.template.metadata.check_placement()
         count, trains = _count(replicated, runtime.ml_policy, trainer)
         template = _overridden(replicated, spec)
-        pod = read_pod(_with_trainer(template, trainer) if trains else template, job.namespace, objects)
+        template = _with_trainer(template, trainer) if trains else template
+        pod = read_pod(template, job.namespace, objects, f"replicatedJobs[{replicated.name}].template.spec")
         sets += [PodSet(f"{job.name}-{replicated.name}", replicated.name, count, pod)] if count else []
     roles = {pods.role: {"min": pods.count, "max": pods.count} for pods in sets}
     if not sets or len(roles) < len(sets):

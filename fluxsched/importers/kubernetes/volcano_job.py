@@ -40,7 +40,7 @@ def add_volcano_job(submission: Submission, job: Object, objects: Objects) -> No
     sets = []
     least: dict[str, int] = {}
     for index, raw in enumerate(spec.tasks):
-        task = read_fields(raw, _Task, f"spec.tasks[{index}]", "policies maxRetry dependsOn")
+        task = read_fields(raw, _Task, f"spec.tasks[{index}]", "policies maxRetry dependsOn volumes")
         role = str(task.name) or f"default{index}"
         if task.topology_policy not in ("", "none", "best-effort"):
             raise unsupported(f"the topologyPolicy {quoted(task.topology_policy)}")
@@ -49,7 +49,7 @@ def add_volcano_job(submission: Submission, job: Object, objects: Objects) -> No
         least[role] = task.replicas if task.min_available is None else task.min_available
         if least[role] > task.replicas:
             raise FormatError(f"the task {quoted(role)} has a minAvailable above its replicas")
-        pod = read_pod(task.template, job.namespace, objects)
+        pod = read_pod(task.template, job.namespace, objects, f"spec.tasks[{index}].template.spec")
         sets += [PodSet(f"{job.name}-{role}", role, task.replicas, pod)] if task.replicas else []
     gang = Gang(job.full_name, spec.min_available or sum(least.values()) or 1)
     if gang.min > (replicas := sum(pods.count for pods in sets)):
