@@ -12,7 +12,12 @@ MAX_TEXT = 2**26
 
 _BLOCK = 2**16
 _GZIP_MAGIC = b"\x1f\x8b"
-_OTHER_ARCHIVES = {b"\xfd7zXZ\x00": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
+_OTHER_ARCHIVES = {
+    b"BZh91AY&": "bzip2",
+    b"\xfd7zXZ\x00": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"PK\x03\x04": "zip",
+}
 _MARKS = (  # UTF-32 comes first, because its little-endian mark opens with UTF-16's
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),

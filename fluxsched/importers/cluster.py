@@ -63,6 +63,8 @@ def load_resources(path: Path) -> ResourceSet:
 
 
 def parse_resources(text: str) -> ResourceSet:
+    if not text.strip():
+        raise FormatError("it is empty")
     if text.lstrip().startswith("{"):
         return parse_resource_set(text.encode())
     if len(text) > MAX_TOML:

@@ -128,6 +128,8 @@ def _add(topology: SlurmTopology, settings: dict[str, str], names: "_Names") -> 
         raise FormatError(f"a line starts with SwitchName, BlockName or BlockSizes, not {quoted(kind)}")
     if unknown := settings.keys() - _KEYS[kind] - {kind}:
         raise FormatError(f"{quoted(min(unknown))} is not a setting of such a line")
+    if not name or "=" in name:
+        raise FormatError(f"expected a name or sizes after the first =, not {quoted(name)}")
     if kind == "blocksizes":
         sizes = topology.block_sizes = sorted({whole(size, "a block size") for size in name.split(",")})
         if not sizes[0] or any(size % sizes[0] for size in sizes):

@@ -39,8 +39,9 @@ def test_an_empty_file_is_empty():
         (b"\x1f\x8b" + b"rubbish" * 9, "damaged"),
         (gzip.compress(b"x" * 10**6), "larger than the limit"),
         (b"PK\x03\x04....", "packed with zip"),
+        (b"BZh91AY&SY", "packed with bzip2"),
     ],
-    ids=["cut", "damaged", "bomb", "zip"],
+    ids=["cut", "damaged", "bomb", "zip", "bzip2"],
 )
 def test_a_file_that_cannot_be_read_is_named(tmp_path, read, content, words):
     path = tmp_path / "input"

@@ -74,6 +74,7 @@ def test_slurms_levels_can_be_renamed_and_a_node_stays_with_its_first_switch(lay
         ("\nSwitchName=a Node=n0", "line 2: 'node'"),
         ("BlockName=a Nodes=n0\nBlockName=a Nodes=n1", "twice"),
         ("BlockName=a Nodes=n[0", "brackets"),
+        ('BlockName="a Nodes=n0"', "line 1: expected a name"),
         ("BlockSizes=2,3", "multiple"),
         ("BlockName=a Nodes=a[0-9999]b[0-9999]", "more than"),
     ],
