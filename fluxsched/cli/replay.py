@@ -140,7 +140,8 @@ def _load(
     from fluxsched.replay.readers.table import parse_column_map
     from fluxsched.replay.synthetic import generate
 
-    inventory = inventory_of(load_resources(resources)) if resources else None
+    notes: list[str] = []
+    inventory = inventory_of(load_resources(resources), notes) if resources else None
     if source is None:
         trace = generate(synthetic, seed)
     else:
@@ -149,6 +150,7 @@ def _load(
             source, own_machine=inventory is None, columns=parse_column_map(columns), day_first=day_first
         )
     trace.inventory = inventory or trace.inventory
+    trace.notes += notes
     return trace
 
 

@@ -12,10 +12,9 @@ from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.hostlist import MAX_HOSTS
 from fluxsched.formats.request import Vertex
 from fluxsched.formats.resource_set import Entry
-from fluxsched.replay.trace import Trace
+from fluxsched.replay.trace import GPUS_IN_A_NODE, Trace
 
 _LOAD = 0.8
-_GPUS_IN_A_NODE = 8
 _MOST_IN_A_NODE = 4096
 _REMEDY = "describe the machine with --resources"
 
@@ -82,7 +81,7 @@ def choose(trace: Trace) -> Inventory:
 def _node_size(needs: list[_Need]) -> tuple[int, int]:
     gpus = max(need.node_gpus for need in needs)
     if any(need.gpus and not need.nodes for need in needs):
-        gpus = max(gpus, _GPUS_IN_A_NODE)
+        gpus = max(gpus, GPUS_IN_A_NODE)
     beside_gpus = [need.cores * gpus // need.gpus for need in needs if need.gpus and not need.nodes]
     cores = max(1, *(need.node_cores for need in needs), *beside_gpus)
     if max(cores, gpus) > _MOST_IN_A_NODE:

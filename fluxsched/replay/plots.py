@@ -67,7 +67,11 @@ def draw(path: Path, trace: Trace, inventory: Inventory, outcomes: dict[str, Out
     last = max(float(np.nanmax([*each.end, first + 1e-3])) for each in outcomes.values())
     clock, edges = _Clock(first, last - first), np.linspace(first, last, _BINS + 1)
     _, cores, gpus = machines.totals(inventory)
-    uses_gpus = any(each.gpu_seconds for each in outcomes.values())
+    # The charts are of the busier resource: by its cores, a full GPU machine can look empty.
+    uses_gpus = any(
+        each.gpu_seconds and each.gpu_seconds * cores >= each.core_seconds * gpus
+        for each in outcomes.values()
+    )
     submits = np.array([job.submit for job in trace.jobs])
     longest = 60.0
     for (policy, outcome), colour in zip(outcomes.items(), _COLOURS, strict=False):
@@ -96,7 +100,7 @@ def draw(path: Path, trace: Trace, inventory: Inventory, outcomes: dict[str, Out
         axes.spines[["top", "right"]].set_visible(False)
     charts = [figure.add_subplot(grid[row + 1, :]) for row in range(len(outcomes))]
     since, until = window(trace)
-    _draw_gantts(figure, charts, trace, inventory, outcomes, (since, min(until, last)), longest)
+    _draw_gantts(figure, charts, trace, inventory, outcomes, (since, min(until, last)), longest, uses_gpus)
     figure.savefig(path, dpi=110)
 
 
@@ -125,6 +129,7 @@ def _draw_gantts(
     outcomes: dict[str, Outcome],
     shown: tuple[float, float],
     longest: float,
+    by_gpus: bool,
 ) -> None:
     clock = _Clock(trace.jobs[0].submit, shown[1] - shown[0])
     filled = [entry.ranks for entry in inventory.entries if entry.ranks]
@@ -133,7 +138,7 @@ def _draw_gantts(
         boxes, waits = [], []
         for index, begin, end, placement in outcome.shown:
             left, right = clock(begin), clock(end)
-            for bottom, top in _bands(placement, inventory):
+            for bottom, top in _bands(placement, inventory, by_gpus):
                 boxes.append([(left, bottom), (right, bottom), (right, top), (left, top)])
                 waits.append(max(outcome.start[index] - trace.jobs[index].submit, 1))
         jobs = PolyCollection(
@@ -156,11 +161,13 @@ def _draw_gantts(
     bar.minorticks_off()
 
 
-def _bands(placement: Placement, inventory: Inventory) -> Iterator[tuple[float, float]]:
-    """Where a job lies on the axis of nodes. A node's height is divided among its cores."""
+def _bands(placement: Placement, inventory: Inventory, by_gpus: bool) -> Iterator[tuple[float, float]]:
+    """Where a job lies on the axis of nodes. A node's height is divided among its GPUs or its cores."""
     for first, last in runs(placement.whole):
         yield first, last + 1
-    for rank, (cores, _, _) in placement.shares.items():
-        height = next(entry.cores for entry in inventory.entries if rank in entry.ranks).bit_length()
-        for first, last in sorted_runs(bits(cores)):
+    for rank, (cores, gpus, _) in placement.shares.items():
+        node = next(entry for entry in inventory.entries if rank in entry.ranks)
+        held, present = (gpus, node.gpus) if by_gpus and node.gpus else (cores, node.cores)
+        height = present.bit_length()
+        for first, last in sorted_runs(bits(held)):
             yield rank + first / height, rank + (last + 1) / height

@@ -20,6 +20,7 @@ from fluxsched.formats.request import Ask, Preemption, PreemptMode, Request
 DEFAULT_PRIORITY = 16
 MAX_PRIORITY = 2**32 - 1
 NEVER_RAN = "never ran"
+GPUS_IN_A_NODE = 8  # where a trace does not say
 
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -44,6 +45,7 @@ class Trace(Struct):
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     users: dict[Hashable, int] = field(default_factory=dict)
+    cut: int = 0  # runs that were longer than their limits
 
     def add(
         self,
@@ -64,12 +66,17 @@ class Trace(Struct):
         elif submit < 0:
             self.skipped["no submit time"] += 1
         elif not (run <= MAX_DURATION and submit <= MAX_DURATION):
-            raise FormatError(f"times are in seconds, and at most {MAX_DURATION:.0e}")
+            what, value = ("submit time", submit) if run <= MAX_DURATION else ("run time", run)
+            raise FormatError(
+                f"the {what} is {value:g}, but times are seconds up to {MAX_DURATION:.0e}; "
+                "a table's milliseconds are read with --columns FIELD=COLUMN:ms"
+            )
         else:
             if not 0 < limit <= MAX_DURATION:
                 limit = run
             elif run > limit:
                 run = limit
+                self.cut += 1
             self.jobs.append(Job(name, submit, run, Ask(request, limit), self.user(user), priority, started))
 
     def user(self, name: Hashable) -> int:
@@ -123,14 +130,19 @@ def job_name(text: str) -> int | str:
 
 @lru_cache(maxsize=2**16)
 def request_for(nodes: int, cores: int, gpus: int) -> Request | None:
-    """The request for these totals, of which any may be unknown (not positive). Nodes alone are whole."""
+    """The request for these totals, of which any may be unknown (not positive). Nodes alone are whole.
+
+    A log does not say how uneven totals were divided, so the request is one that fits where the job ran.
+    """
     nodes, cores, gpus = max(nodes, 0), max(cores, 0), max(gpus, 0)
     if nodes and not cores and not gpus:
         resources = build_resources(nodes, exclusive=True)
-    elif nodes and not cores % nodes and not gpus % nodes:
+    elif nodes and not gpus % nodes and (gpus or not cores % nodes):
         resources = build_resources(nodes, cores=cores // nodes or 1, gpus=gpus // nodes)
     elif gpus:
         slots = math.gcd(cores, gpus) if 0 < cores < gpus else gpus
+        if nodes or gpus // slots > GPUS_IN_A_NODE:
+            slots = gpus
         resources = build_resources(slots=slots, cores=cores // slots or 1, gpus=gpus // slots)
     elif cores:
         resources = build_resources(slots=cores)

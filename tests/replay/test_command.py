@@ -71,3 +71,22 @@ def test_bad_arguments_are_refused_and_the_trace_is_never_overwritten(cli, files
         done = cli(*arguments)
         assert done.exit_code and complaint in done.stderr
     assert trace.read_text() == TWO_JOBS
+
+
+def test_an_unknown_scheduling_writer_is_a_note(replay, files):
+    files[2].write_text(json.dumps(ONE_NODE | {"scheduling": {"writer": "other"}}))
+    figures, _ = replay(*files)
+    assert figures["jobs"] == 2 and "unknown writer 'other'" in figures["notes"][0]
+
+
+@pytest.mark.parametrize(("cores", "title", "height"), [(1, "GPU", 0.5), (48, "Core", 0.75)])
+def test_a_plot_is_of_the_busier_resource(cli, tmp_path, monkeypatch, cores, title, height):
+    figures = []
+    matplotlib = pytest.importorskip("matplotlib.figure")
+    monkeypatch.setattr(matplotlib.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    (tmp_path / "c.toml").write_text('[[nodes]]\nhosts = "a"\ncores = 64\ngpus = 8\n')
+    trace = f"submit,run,nodes,cores,gpus\n0,60,1,{cores},4\n"
+    cli("-", "--resources", tmp_path / "c.toml", "--plot", tmp_path / "p.png", stdin=trace)
+    busy, _, _, gantt, _ = figures[0].axes
+    [box] = gantt.collections[0].get_paths()
+    assert (busy.get_title(), box.get_extents().height) == (f"{title} utilization", height)

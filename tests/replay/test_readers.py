@@ -5,6 +5,8 @@ import json
 import pytest
 
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.jobspec import parse_jobspec
+from fluxsched.formats.shape import parse_shape
 from fluxsched.replay import machines
 from fluxsched.replay.readers import read_trace
 from fluxsched.replay.readers.table import parse_column_map
@@ -152,6 +154,7 @@ def test_other_delimiters(delimiter):
         "March 14, 2024 7:00 AM -0500",
         "14-Mar-24 12:00",
         "1710417600",
+        "20240314120000",
     ],
 )
 def test_date_spellings(text):
@@ -173,6 +176,11 @@ def test_an_ambiguous_date_is_settled_by_another_row_or_by_the_user():
         ("", "empty"),
         ("hello\nworld\n", "no known kind"),
         (SWF + "6 50 5\n", "line 8: an SWF row has 18 fields"),
+        (SWF.replace("1  0 5 100", "1 0 5 soon"), "line 3: 'soon' is not a number"),
+        ("; MaxProcs: 8\n1 0 5 100 4\n" + SWF, "line 2: an SWF row has 18 fields"),
+        ("submit,run,cores\n1710417600000,5,1\n", "line 2: the submit time .*COLUMN:ms"),
+        ('[{"submit": 0, "run": 1, "cores": 1}]\n', "line 1: .*one whole object on each line"),
+        ("jobs.swf".ljust(257, "\0") + "ustar\0" + SWF, "tar archive"),
         (SWF.replace(" 500 ", " soon "), "line 4: 'soon' is not a number"),
         (SWF.replace("8\n", "99999999\n", 1), "at most"),
         (TABLE.replace("2951", "long"), "line 3: run: bad duration 'long'"),
@@ -196,3 +204,28 @@ def test_a_machine_is_chosen_that_holds_every_job():
     assert machines.totals(machines.choose(trace)) == (3, 12, 6)
     assert "--resources" in trace.notes[-1]
     assert machines.totals(machines.choose(read(TABLE)))[2] >= 16
+
+
+@pytest.mark.parametrize("text", [SWF, '{"submit": 0, "run": 90, "limit": 60, "cores": 1}'])
+def test_runs_that_are_cut_to_their_limits_are_counted(text):
+    assert read(text).notes == ["Ran past the time limit, and cut to it: 1 job."]
+
+
+def test_a_comment_is_passed_over_but_not_a_row_whose_id_looks_like_one():
+    trace = read("id,submit,run,cores,user\n# March,,,,\n#1,0,5,1,\n#2,0,5,1,a\0\n")
+    assert [job.name for job in trace.jobs] == ["#1", "#2"]
+
+
+@pytest.mark.parametrize(
+    ("totals", "shape"),
+    [
+        ((2, 1, 16), "node=2/slot/[core;gpu=8]"),
+        ((2, 7, 4), "node=2/slot/[core=3;gpu=2]"),
+        ((2, 2, 9), "slot=9/[core;gpu]"),
+        ((0, 1, 16), "slot=16/[core;gpu]"),
+        ((0, 2, 8), "slot=2/[core;gpu=4]"),
+        ((3, 10, 0), "slot=10/core"),
+    ],
+)
+def test_uneven_totals_fit_the_nodes_that_the_job_ran_on(totals, shape):
+    assert request_for(*totals) == parse_jobspec({"resources": parse_shape(shape)}).request

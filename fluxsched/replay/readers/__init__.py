@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from fluxsched.formats.errors import FormatError
+from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.text import name_of, open_text
 from fluxsched.journal.reading import Segment, is_journal, read_segments
 from fluxsched.replay.readers.flux_jobs import is_flux_jobs, read_flux_jobs
@@ -50,6 +50,8 @@ def read_trace(
     if not trace.jobs:
         reasons = ", ".join(f"{count:,} skipped: {reason}" for reason, count in (+trace.skipped).items())
         raise FormatError(f"{name} has no job to replay" + (f" ({reasons})" if reasons else ""))
+    if trace.cut:  # many of them are the sign of limits in another unit
+        trace.notes.append(f"Ran past the time limit, and cut to it: {counted(trace.cut, 'job')}.")
     trace.sort()
     return trace
 
@@ -58,6 +60,8 @@ def _read_text(stream: TextIO, own_machine: bool, columns: ColumnMap, day_first:
     text = stream.read(_HEAD)
     if not text.strip():
         raise FormatError("it is empty")
+    if "\0ustar" in text[:262]:
+        raise FormatError("it is a tar archive: unpack it first")
     head = text.split("\n")
     lines = _lines(text, stream)
     json = _JSON.search(text)
@@ -74,7 +78,7 @@ def _read_text(stream: TextIO, own_machine: bool, columns: ColumnMap, day_first:
         return read_json_lines(lines, above + 1, spelling)
     if known < 3 and not columns and is_swf(head):
         return read_swf(lines, own_machine)
-    if header and "\0" not in text:
+    if header and (known >= 3 or "\0" not in text):
         named = header if known else max(candidates, key=lambda each: len(each.names))
         if known or not any(name[:1].isdigit() for name in named.names):
             return _checked(read_table(lines, named, columns, spelling), columns)

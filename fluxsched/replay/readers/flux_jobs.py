@@ -75,5 +75,9 @@ def _add(trace: Trace, job: _Record) -> bool:
     run = end - job.t_run if end else job.runtime or UNKNOWN
     request = request_for(job.nnodes or 0, job.ncores or job.ntasks or 0, 0)
     priority = DEFAULT_PRIORITY if job.priority is None else min(max(job.priority, 0), MAX_PRIORITY)
-    trace.add(job.id, job.t_submit, run, job.duration or UNKNOWN, request, job.userid, priority, job.t_run)
+    limit = job.duration or UNKNOWN
+    try:
+        trace.add(job.id, job.t_submit, run, limit, request, job.userid, priority, job.t_run)
+    except FormatError as fault:
+        raise FormatError(f"job {job.id}: {fault}") from None
     return not end and run > 0

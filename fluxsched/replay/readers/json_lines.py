@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fluxsched.core.events import Inventory, Update
 from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_seconds
-from fluxsched.formats.errors import FormatError
+from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
 from fluxsched.formats.request import Ask
@@ -62,9 +62,13 @@ _change = msgspec.json.Decoder(_Change).decode
 _job = msgspec.json.Decoder(_Job, strict=False).decode
 
 
-def inventory_of(resources: ResourceSet) -> Inventory:
+def inventory_of(resources: ResourceSet, notes: list[str]) -> Inventory:
     """The machine for a replay, whose clock has nothing to do with the times in an R."""
-    key = read_scheduling(resources)
+    try:
+        key = read_scheduling(resources)
+    except FormatError as fault:  # the daemon goes on too
+        notes.append(f"Replayed without the machine's topology: {fault}.")
+        key = None
     return replace(Inventory.of(resources, topology=key.topology if key else None), expiration=0.0)
 
 
@@ -76,6 +80,8 @@ def read_json_lines(lines: Iterable[str], first: int, spelling: Spelling) -> Tra
         if line < first or not text or text.startswith(("#", "//")):
             continue
         try:
+            if text[0] != "{" or text[-1] != "}":
+                raise FormatError(f"JSON Lines has one whole object on each line, not {quoted(text)}")
             kind = _kind(text).type
             if kind == "job":
                 _add_job(trace, _job(text), spelling)
@@ -98,7 +104,7 @@ def _read_header(trace: Trace, header: _Header) -> None:
             f"the trace has version {header.version}, and this fluxsched reads {VERSION}: upgrade"
         )
     if header.resources is not None:
-        trace.inventory = inventory_of(parse_resource_set(header.resources))
+        trace.inventory = inventory_of(parse_resource_set(header.resources), trace.notes)
 
 
 def _time(value: float | str, spelling: Spelling) -> float:
@@ -121,10 +127,12 @@ def _add_job(trace: Trace, line: _Job, spelling: Spelling) -> None:
     if not run:
         trace.skipped["no run time"] += 1
         return
+    longest = math.inf if line.overrun else ask.duration or math.inf
+    trace.cut += run > longest
     job = Job(
         len(trace.jobs) + 1 if line.id is None else line.id,
         _time(line.submit, spelling),
-        run if line.overrun else min(run, ask.duration or math.inf),
+        min(run, longest),
         ask,
         trace.user(line.user),
         DEFAULT_PRIORITY if line.priority is None else line.priority,

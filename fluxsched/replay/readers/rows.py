@@ -57,11 +57,16 @@ def rows(lines: Iterable[str], header: Header) -> Iterator[Row]:
     for line, cells in (_quoted if header.quoting else _barred)(below, header):
         opening = cells[0].strip() if cells else ""
         if not opening[:1].isdigit():
-            if not "".join(cells).strip() or (opening.startswith("#") and not all(cells[1:width] or [""])):
+            if not "".join(cells).strip() or (opening.startswith("#") and _is_comment(cells[1:width])):
                 continue
             if plain(opening) == first_name and [plain(cell) for cell in cells] == header.names:
                 continue
         yield line, cells
+
+
+def _is_comment(rest: list[str]) -> bool:
+    """A row has numbers after an id such as #12. A comment may have been padded with empty cells."""
+    return not all(rest or [""]) and sum(cell.strip()[:1].isdigit() for cell in rest) < 2
 
 
 def _quoted(lines: Iterator[str], header: Header) -> Iterator[Row]:

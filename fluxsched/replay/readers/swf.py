@@ -12,6 +12,7 @@ _FIELDS = 18
 _FIELDS_READ = 12
 _MACHINE = re.compile(r"\bmax(procs|nodes)\W+?([-0-9]{1,12})", re.IGNORECASE)
 _ROW = re.compile(rf"[\s\"]*[0-9]+(?:[\s;,\"]+[-+.0-9eE]+){{{_FIELDS_READ - 1}}}")
+_DAMAGED_ROW = re.compile(r"[\s\"]*[0-9]+(?:[\s;,\"]+-?[0-9][.0-9]*){2}(?!\w)")  # no title opens so
 _PARTS = ("2", "3", "4")  # the statuses of lines that repeat a part of a checkpointed job
 
 
@@ -31,7 +32,7 @@ def read_swf(lines: Iterable[str], own_machine: bool) -> Trace:
             if (
                 not text.strip(' \t\n;,"')
                 or text.lstrip(' \t"\ufeff')[:1] in ";#"
-                or not (width or _ROW.match(text))
+                or not (width or _ROW.match(text) or _DAMAGED_ROW.match(text))
             ):
                 machine |= {key.lower(): int(size) for key, size in _MACHINE.findall(text) if size.isdigit()}
                 continue

@@ -91,6 +91,8 @@ class Spelling:
 
     def time(self, text: str, unit: float = 1.0) -> float:
         """Seconds since 1970, from a date or a number of `unit`. A date that names no zone is in UTC."""
+        if len(text) == 14 and unit == 1 and text.isdigit():  # 20240301143000, too large for seconds
+            text = f"{text[:8]}T{text[8:]}" if text.startswith(("19", "20")) else text
         if text[4:5] == "-" or text[8:9] == "T":
             try:
                 return _seconds(datetime.fromisoformat(text))
