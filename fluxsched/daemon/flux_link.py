@@ -6,22 +6,32 @@ import os
 from typing import cast
 
 import structlog
+from msgspec import Struct
 
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.protocol.conversation import ShutDown
+from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.framing import FrameReader, frame
 from fluxsched.protocol.link import Link, LinkLost
-from fluxsched.protocol.message import Message, from_parts
+from fluxsched.protocol.message import RESPONSE, Message, from_parts, request
 
 _SCHEME = "local://"
 _GREETING_PATIENCE = 10.0
+_SLOW_START = 5.0  # seconds after which the log says what the daemon waits for
 _MOST_UNREAD = 4096  # messages; beyond it the socket is left to fill, and the broker queues
 
 log = structlog.get_logger()
 
 
 class Vanished(LinkLost, ShutDown):
-    """The instance's folder is gone, and so the instance."""
+    """The instance is shutting down, or its folder is gone."""
+
+
+class _Attribute(Struct):
+    value: str = ""
+
+
+_read_attribute = reader(_Attribute)
 
 
 async def connect_flux(uri: str) -> Link:
@@ -50,7 +60,34 @@ async def connect_flux(uri: str) -> Link:
         raise FluxschedError(
             f"the broker at {path} refused us ({os.strerror(status)}): run as the instance's owner"
         )
+    try:
+        await _check_broker(link, path)
+    except BaseException:
+        link.close()
+        raise
     return link
+
+
+async def _check_broker(link: Link, path: str) -> None:
+    """The socket opens before rc1, which has the modules still to load and fails if `sched` is taken."""
+    rank = await _ask(link, "attr.get", {"name": "rank"})
+    if not rank.aux and (number := _read_attribute(rank.payload).value) not in ("", "0"):
+        raise FluxschedError(f"the broker at {path} is rank {number}: run this on rank 0, by the job manager")
+    notice = asyncio.get_running_loop().call_later(_SLOW_START, log.info, "waiting for the instance to start")
+    try:
+        if (await _ask(link, "state-machine.wait", None)).aux == errno.ENOENT:
+            raise Vanished(f"the instance at {path} is shutting down")
+    finally:
+        notice.cancel()
+
+
+async def _ask(link: Link, topic: str, payload: object) -> Message:
+    """Nothing else is due before the handshake."""
+    link.send([request(topic, payload, tag=1)])
+    while True:
+        for message in await link.receive():
+            if message.type == RESPONSE and message.topic == topic:
+                return message
 
 
 class _FluxLink(asyncio.Protocol):

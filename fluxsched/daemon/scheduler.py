@@ -119,7 +119,7 @@ class SchedulerService:
                     conversation, self.conversation = self.conversation, None
                     has_talked = has_talked or (conversation is not None and not isinstance(fault, Taken))
                     if has_talked and isinstance(fault, ShutDown):
-                        log.info("the job manager has shut down")
+                        log.info("the job manager has shut down", why=str(fault))
                         return
                     if conversation and conversation.ready:
                         delay = _FIRST_DELAY

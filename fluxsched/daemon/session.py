@@ -17,6 +17,7 @@ from fluxsched.protocol.link import Link
 _LONGEST_SLEEP = 1.0  # the core's times are the wall clock's, which can jump
 _FLUSH_DELAY = 0.02
 _BACKLOG = 2048
+_STANDING_EVERY = 3.0
 _CHECK_EVERY = 10.0
 _CHECK_SHARE = 1000  # the books are checked at most a thousandth of the time
 _MOST_CHECKED = 10_000  # jobs; with more, a check would stall the loop
@@ -53,6 +54,8 @@ class Session:
             for each in (self._timer, *self._tasks):
                 if each:
                     each.cancel()
+            if messages := self._conversation.farewell():
+                self._link.send(messages)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         """Not a TaskGroup: that drops a cancel which comes with a fault, as SIGTERM does with a lost link."""
@@ -121,8 +124,16 @@ class Session:
         self._annotating.notice()
         for work in (self._annotating.keep_front(), self._annotating.keep_rest(), _keep_checking(core)):
             self._spawn(work)
+        self._spawn(self._keep_standing())
         self._on_ready()
         log.info("scheduling", nodes=len(core.machine.present), running=len(core.books.running))
+
+    async def _keep_standing(self) -> None:
+        while True:
+            await asyncio.sleep(_STANDING_EVERY)
+            self._conversation.check_standing()
+            if messages := self._conversation.take():
+                self._link.send(messages)
 
     def _annotate(self, notes: list[Note]) -> None:
         self._conversation.annotate(notes)

@@ -15,7 +15,7 @@ from fluxsched.core.annotations import Note
 from fluxsched.core.core import Core
 from fluxsched.core.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
 from fluxsched.core.events import Cancel, Event, Free, Inventory, Recall, Signalled, Submit, Update
-from fluxsched.formats.errors import FluxschedError, FormatError
+from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.resource_set import ResourceSet, parse_resource_set, read_properties
 from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
@@ -23,6 +23,7 @@ from fluxsched.formats.topology import Topology
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.hello import Hello
 from fluxsched.protocol.hold import Hold
+from fluxsched.protocol.link import handshake_fault
 from fluxsched.protocol.message import EVENT, REQUEST, RESPONSE, Message
 from fluxsched.protocol.payloads import AcquireResponse, ReadyRequest, ReadyResponse
 from fluxsched.protocol.replies import Commit, Replies
@@ -30,6 +31,7 @@ from fluxsched.protocol.requests import Requests
 from fluxsched.protocol.rpc import Rpc
 from fluxsched.protocol.services import Taken, register
 from fluxsched.protocol.signals import Signals
+from fluxsched.protocol.standing import check_standing
 
 _REQUESTS_A_TURN = 512
 
@@ -121,11 +123,11 @@ class Conversation:
 
     def _acquired(self, response: Message) -> None:
         if response.aux in (errno.ECANCELED, errno.ENODATA):
-            raise ShutDown
+            raise ShutDown(response.error_text)
         if response.aux == errno.EBUSY:
             raise Taken("the resources", self._may_replace)
         if response.aux:
-            raise FluxschedError(f"cannot acquire resources: {response.error_text}")
+            raise handshake_fault("cannot acquire resources", response, self._broker)
         news = _read_acquire(response.payload)
         up = parse_idset(news.up)
         if self.core:
@@ -151,7 +153,7 @@ class Conversation:
 
     def _readied(self, response: Message) -> None:
         if response.aux:
-            raise FluxschedError(f"the job manager refused sched-ready: {response.error_text}")
+            raise handshake_fault("the job manager refused sched-ready", response, self._broker)
         core = self.core
         assert core
         self.ready = True
@@ -217,6 +219,7 @@ class Conversation:
             if up is commit.up or all(each.placement.ranks <= up for each in commit.grants):
                 self._replies.succeed(commit)
                 return
+            self._replies.retract(each.id for each in commit.grants)
         # The batch is taken back whole, so that no gang is split.
         holdings = [core.books.running[each.id] for each in commit.grants]
         for holding in holdings:
@@ -226,6 +229,18 @@ class Conversation:
             self._tell(Submit(holding.id, holding.ask, holding.user, holding.priority, holding.submitted))
         for job in cancelled:
             self._tell(Cancel(job))
+
+    def check_standing(self) -> None:
+        """Call now and then, once ready. `receive` raises LinkLost if the job manager has dropped us."""
+        if self._broker:
+            check_standing(self._rpc)
+
+    def farewell(self) -> list[Message]:
+        """What to send last: the grants that are being stored will never be made."""
+        self.take()
+        if self.core and self._restored and self._replies.committing:
+            self._replies.retract(self._replies.committing)
+        return self.take()
 
     def annotate(self, notes: Iterable[Note]) -> None:
         for note in notes:

@@ -9,18 +9,20 @@ import structlog
 from msgspec import Raw, Struct
 
 from fluxsched.core.events import Event, Free, Restore
-from fluxsched.formats.errors import FluxschedError, FormatError
+from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import Entry, RLite, Time, read_entries
 from fluxsched.protocol import kvs
 from fluxsched.protocol.decoding import reader, salvage_id
+from fluxsched.protocol.link import handshake_fault
 from fluxsched.protocol.message import Message, shown
-from fluxsched.protocol.payloads import HelloRequest, HelloResponse, RaiseRequest
+from fluxsched.protocol.payloads import HelloRequest, HelloResponse, JobId, RaiseRequest
 from fluxsched.protocol.rpc import Rpc
 
 _TOPIC = "job-manager.sched-hello"
 _LOOKUPS_AT_ONCE = 256
+_TOP_PRIORITY = _NOBODY = 2**32 - 1
 _DECODED_AND_CURRENT = 3  # job-info's flags
 
 log = structlog.get_logger()
@@ -41,9 +43,27 @@ class _Records(Struct, gc=False):
     jobspec: Raw
 
 
+class _Essentials(Struct, gc=False):
+    id: JobId
+    free: str = ""
+    R: Raw = Raw()
+    jobspec: Raw = Raw()
+
+
 _read_hello = reader(HelloResponse)
+_read_essentials = reader(_Essentials)
 _read_held = reader(_Held)
 _read_records = reader(_Records)
+
+
+def _read_job(payload: bytes | None) -> HelloResponse:
+    """A job is not ended for a fault in what only ranks it. It then ranks first, so nothing displaces it."""
+    try:
+        return _read_hello(payload)
+    except FormatError as fault:
+        job = _read_essentials(payload)
+        log.warning("a running job is described badly; it keeps its resources", job=job.id, why=str(fault))
+        return HelloResponse(job.id, _TOP_PRIORITY, _NOBODY, 0.0, job.free, job.R, job.jobspec)
 
 
 class Hello:
@@ -63,10 +83,10 @@ class Hello:
         if response.aux == errno.ENODATA:
             self._listed = True
         elif response.aux:
-            raise FluxschedError(f"the job manager refused hello: {response.error_text}")
+            raise handshake_fault("the job manager refused hello", response, self._broker)
         else:
             try:
-                job = _read_hello(response.payload)
+                job = _read_job(response.payload)
             except FormatError as fault:
                 self._give_up(salvage_id(response.payload), str(fault))
                 return
@@ -103,6 +123,8 @@ class Hello:
         values: dict[str, bytes] = {}
 
         def found(name: str, response: Message) -> None:
+            if response.aux == errno.ENOSYS:  # no fault of the job's, and it would be the same for all
+                raise handshake_fault("cannot read the running jobs", response, self._broker)
             try:
                 values[name] = b"" if response.aux else kvs.found_value(response.payload)
             except FormatError:

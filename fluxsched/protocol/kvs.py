@@ -41,3 +41,9 @@ def commit(resource_sets: Iterable[tuple[int, bytes]]) -> dict[str, Any]:
         _PUT % (job_key(job, "R").encode(), binascii.b2a_base64(r, newline=False)) for job, r in resource_sets
     ]
     return {"namespace": _NAMESPACE, "flags": 0, "ops": Raw(b"[%b]" % b",".join(ops))}
+
+
+def removal(jobs: Iterable[int]) -> dict[str, Any]:
+    """One commit that removes the R of each job."""
+    ops = [{"key": job_key(job, "R"), "flags": 0, "dirent": None} for job in jobs]
+    return {"namespace": _NAMESPACE, "flags": 0, "ops": ops}

@@ -1,5 +1,6 @@
 """What carries messages between a scheduler and a job manager."""
 
+import errno
 from typing import Protocol
 
 from fluxsched.formats.errors import FluxschedError
@@ -8,6 +9,12 @@ from fluxsched.protocol.message import Message
 
 class LinkLost(FluxschedError):
     """The peer is gone or cannot be reached. A new link, and a new handshake, may succeed."""
+
+
+def handshake_fault(what: str, response: Message, broker: bool) -> FluxschedError:
+    """A broker answers ENOSYS for a module that is being loaded again, so that is worth another try."""
+    kind = LinkLost if broker and response.aux == errno.ENOSYS else FluxschedError
+    return kind(f"{what}: {response.error_text}")
 
 
 class Link(Protocol):

@@ -1,6 +1,6 @@
 """The replies to `sched.alloc`. Beside a broker, a grant goes out only once its R is in the KVS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import msgspec
@@ -94,6 +94,10 @@ class Replies:
         for each in grants:
             self.committing[each.id] = False
         self._rpc.call("kvs.commit", kvs.commit(written), partial(self._committed, commit))
+
+    def retract(self, jobs: Iterable[int]) -> None:
+        """A job manager that restarts takes a waiting job's R for a grant, and balks at the real one."""
+        self._rpc.call("kvs.commit", kvs.removal(jobs), lambda _: None)
 
     def succeed(self, commit: Commit) -> None:
         annotated = self._core.books.annotated

@@ -130,7 +130,11 @@ class Requests:
 
     def _expiration(self, message: Message, now: float) -> None:
         wish = _read_expiration(message.payload)
-        self._core.apply(Expire(wish.id, wish.expiration), now)
+        try:
+            self._core.apply(Expire(wish.id, wish.expiration), now)
+        except Refused as fault:  # `flux update` shows only that it was refused
+            log.info("refused a new time limit", job=wish.id, why=str(fault))
+            raise
         self._answer(message, message.reply())
 
     def _feasibility(self, message: Message, now: float) -> None:

@@ -16,7 +16,7 @@ import pytest
 
 from fluxsched.core.core import Core
 from fluxsched.core.settings import Settings
-from fluxsched.daemon import annotating, scheduler
+from fluxsched.daemon import annotating, scheduler, session
 from fluxsched.daemon.flux_link import connect_flux
 from fluxsched.daemon.notes import FILE_NAME
 from fluxsched.daemon.scheduler import CoreFailed, SchedulerService
@@ -147,6 +147,39 @@ async def test_a_wrong_uri_or_a_refusing_broker_is_an_error(peer, serve, monkeyp
         await serve()[1]
 
 
+@broker_only
+async def test_nothing_is_claimed_until_the_instance_has_started(peer, serve):
+    waits = peer.withhold("state-machine.wait")
+    serve()
+    await peer.until(lambda: waits)
+    assert not peer.requests("service.add")
+    peer.release("state-machine.wait")
+    await peer.run(nodes(4))
+
+
+@broker_only
+async def test_a_broker_of_another_rank_or_on_its_way_out_is_left_alone(peer, serve):
+    peer.rank = 3
+    with pytest.raises(FluxschedError, match="is rank 3: run this on rank 0"):
+        await serve()[1]
+    assert not peer.requests("service.add")
+    peer.rank = 0
+    _, task = serve()
+    await peer.run(nodes(1))
+    peer.errors["state-machine.wait"] = errno.ENOENT
+    peer.writer.close()
+    assert await asyncio.wait_for(task, 20) is None
+
+
+@broker_only
+async def test_a_job_manager_that_is_reloaded_gets_a_new_handshake(peer, serve, monkeypatch):
+    monkeypatch.setattr(session, "_STANDING_EVERY", 0.02)
+    serve()
+    await peer.run(nodes(1))
+    peer.ready = False
+    assert ranks_of((await peer.run(nodes(3))).r) == [1, 2, 3]
+
+
 async def test_a_place_that_the_last_daemon_is_just_leaving_is_waited_for(peer, serve):
     peer.errors["resource.acquire"] = errno.EBUSY
     serve()
@@ -185,6 +218,19 @@ async def test_a_failed_commit_is_tried_again_unprompted(peer, serve):
     await peer.until(lambda: len(peer.requests("kvs.commit")) == 2)
     del peer.errors["kvs.commit"]
     await peer.until(lambda: job.verdict == GRANT)
+
+
+@broker_only
+async def test_a_stop_during_a_commit_leaves_no_r_for_a_job_that_still_waits(peer, serve):
+    _, task = serve()
+    kept = await peer.run(nodes(1))
+    commits = peer.withhold("kvs.commit")
+    job = peer.submit(nodes(1))
+    await peer.until(lambda: commits)
+    task.cancel()
+    await peer.until(lambda: len(commits) == 2)
+    peer.release("kvs.commit")
+    assert peer.kvs[kept.key("R")] and peer.kvs[job.key("R")] is None
 
 
 async def test_a_flood_is_answered_in_full(peer, serve):

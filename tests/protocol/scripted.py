@@ -69,6 +69,7 @@ class Manager:
         self.inventory = inventory or resource_set()
         self.jobs, self.kvs, self.answers = {}, {}, {}
         self.errors = {"job-manager.hibernate": errno.ENOSYS, "job-info.lookup": errno.ENOSYS}
+        self.rank, self.queues = 0, []
         self.withheld = {}  # by topic: requests that wait for `release`
         self.heard, self.modules, self.outbox = [], [], []
         self.eventlog = None
@@ -167,6 +168,22 @@ class Manager:
         taken = any(payload["service"] in each["services"] for each in self.modules)
         return message.refuse(errno.EEXIST) if taken else None
 
+    def _get(self, message, payload):
+        return {"value": str(self.rank)}
+
+    def _wait(self, message, payload):
+        pass
+
+    def _queue_list(self, message, payload):
+        return {"queues": self.queues}
+
+    def _queue_status(self, message, payload):
+        assert payload.get("name") in (self.queues or [None])
+        stopped = payload.get("name") == "stopped"
+        return {"start": self.ready and not stopped} | (
+            {} if self.ready or stopped else {"blocked": "scheduler"}
+        )
+
     def _list(self, message, payload):
         return {"mods": self.modules}
 
@@ -194,7 +211,8 @@ class Manager:
         return False
 
     def _commit(self, message, payload):
-        self.kvs |= {op["key"]: base64.b64decode(op["dirent"]["data"]) for op in payload["ops"]}
+        for op in payload["ops"]:
+            self.kvs[op["key"]] = op["dirent"] and base64.b64decode(op["dirent"]["data"])
 
     def _lookup(self, message, payload):
         if "key" in payload:

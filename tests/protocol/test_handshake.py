@@ -4,8 +4,9 @@ import pytest
 
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.protocol.conversation import ShutDown
+from fluxsched.protocol.link import LinkLost
 from fluxsched.protocol.services import Taken
-from tests.protocol.scripted import DENY, GRANT, Talk, cores, nodes, ranks_of, resource_set
+from tests.protocol.scripted import DENY, GRANT, PAUSABLE, Talk, cores, nodes, ranks_of, resource_set
 
 FLUXION = [
     {"name": "sched-fluxion-resource", "services": []},
@@ -48,6 +49,37 @@ def test_a_refused_step_ends_the_handshake(topic):
     talk.errors[topic] = errno.EPERM
     with pytest.raises(FluxschedError, match="Operation not permitted"):
         talk.start()
+
+
+@pytest.mark.parametrize(
+    "topic", ["resource.acquire", "job-manager.sched-hello", "kvs.lookup", "job-manager.sched-ready"]
+)
+def test_a_module_that_is_away_means_another_try_and_ends_no_job(flux, topic):
+    job = flux.run(nodes(1))
+    flux.errors[topic] = errno.ENOSYS
+    with pytest.raises(LinkLost):
+        flux.start()
+    assert not job.exceptions
+
+
+@pytest.mark.parametrize("queues", [[], ["stopped", "batch"]])
+def test_a_job_manager_that_has_dropped_its_scheduler_is_found_out(flux, queues):
+    flux.queues = queues
+    flux.conversation.check_standing()
+    flux.settle()
+    flux.ready = False
+    flux.conversation.check_standing()
+    with pytest.raises(LinkLost, match="dropped its scheduler"):
+        flux.settle()
+
+
+def test_a_running_job_that_is_described_badly_keeps_its_resources(talk):
+    old = talk.run(nodes(3), **PAUSABLE)
+    old.priority = 0.5
+    talk.start()
+    assert ranks_of(talk.run(nodes(1)).r) == [3]
+    talk.waiting(nodes(3))
+    assert not old.exceptions and not old.signals
 
 
 def test_a_bad_inventory_ends_the_handshake():

@@ -56,6 +56,15 @@ def test_a_target_that_goes_down_during_a_commit_is_not_granted(flux):
     assert sorted(rank for job in gang for rank in ranks_of(job.r)) == [0, 2]
 
 
+def test_a_grant_that_is_taken_back_leaves_no_r_in_the_kvs(flux):
+    flux.withhold("kvs.commit")
+    job = flux.waiting(nodes(4))
+    flux.update(down="1")
+    flux.release("kvs.commit")
+    flux.settle()
+    assert job.verdict is None and flux.kvs[job.key("R")] is None
+
+
 def test_a_free_before_the_grant_is_ignored(flux):
     flux.withhold("kvs.commit")
     job = flux.waiting(nodes(4))

@@ -73,7 +73,7 @@ class Broker:
             self.world.seen["failed KVS commit"] += 1
             return message.refuse(errno.ENOSPC)
         for put in json.loads(message.payload)["ops"]:
-            self.kvs[put["key"]] = json.loads(base64.b64decode(put["dirent"]["data"]))
+            self.kvs[put["key"]] = put["dirent"] and json.loads(base64.b64decode(put["dirent"]["data"]))
         return message.reply({})
 
     def _inform(self, message):
