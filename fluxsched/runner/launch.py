@@ -1,9 +1,12 @@
 """Finds this host in the inventory, and starts the command on what a lease holds of it."""
 
+import errno
 import os
+import shutil
 import signal
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from fluxsched.api.async_client import AsyncClient
 from fluxsched.api.lease import LeaseView
@@ -16,8 +19,12 @@ from fluxsched.runner.processes import die_with_parent
 
 class CannotExecute(FluxschedError):
     def __init__(self, program: str, fault: OSError) -> None:
-        super().__init__(f"cannot run {quoted(program)}: {fault.strerror}; check its path and its mode")
-        self.code = NOT_FOUND if isinstance(fault, FileNotFoundError) else NOT_EXECUTABLE
+        missing = isinstance(fault, FileNotFoundError)
+        check = (
+            "the interpreter on its #! line" if missing and shutil.which(program) else "its path and its mode"
+        )
+        super().__init__(f"cannot run {quoted(program)}: {fault.strerror}; check {check}")
+        self.code = NOT_FOUND if missing else NOT_EXECUTABLE
 
 
 async def find_host(client: AsyncClient, order: Order) -> str:
@@ -40,6 +47,13 @@ async def find_host(client: AsyncClient, order: Order) -> str:
     )
 
 
+def _plain_script(program: str) -> str | None:
+    """The path of a text file with no #! line, which shells and `env` hand to sh."""
+    with suppress(OSError), open(path := shutil.which(program) or program, "rb") as file:
+        return None if b"\0" in file.read(256) else path
+    return None
+
+
 def launch(order: Order, lease: LeaseView, group: int, mask: Iterable[int]) -> int:
     """Start the command in the process group `group`, with this signal mask. Returns its pid."""
     (cores,), (gpus,) = lease.cores.values(), lease.gpus.values()
@@ -52,17 +66,23 @@ def launch(order: Order, lease: LeaseView, group: int, mask: Iterable[int]) -> i
         die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
+        try:
+            return subprocess.Popen(
+                command, env=environment, close_fds=False, process_group=group, preexec_fn=prepare
+            )
+        except OSError as fault:
+            if fault.errno == errno.ENOEXEC and (path := _plain_script(command[0])):
+                return start(["/bin/sh", path, *command[1:]])
+            raise CannotExecute(command[0], fault) from None
+
     own_cpus = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, cpus_of_cores(cores))  # which the command inherits
     except (FluxschedError, OSError) as fault:
         order.warn(f"the command is not bound to its cores ({fault}): compare with `fluxsched discover`")
     try:
-        child = subprocess.Popen(
-            order.command, env=environment, close_fds=False, process_group=group, preexec_fn=prepare
-        )
-    except OSError as fault:
-        raise CannotExecute(order.command[0], fault) from None
+        child = start(order.command)
     finally:
         os.sched_setaffinity(0, own_cpus)
     child.returncode = 0  # the keeper reaps all children itself, so Popen must not

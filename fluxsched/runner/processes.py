@@ -13,6 +13,7 @@ from fluxsched.runner.order import SIGNALLED
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STILL = frozenset("TtZX")  # stopped, traced or dead
+_SHELLS = frozenset(("sh", "ash", "bash", "dash", "fish", "ksh", "zsh"))
 _libc = ctypes.CDLL(None)
 
 
@@ -67,6 +68,40 @@ def send(processes: Iterable[Process], signum: int) -> None:
     for process in processes:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(process.pid, signum)
+
+
+def _handles(pid: int, signum: int) -> bool:
+    """Whether it is a program with a handler. A shell is none, since its traps wait for its children."""
+    with suppress(OSError, ValueError), open(f"/proc/{pid}/status", "rb") as file:
+        caught = int(file.read().partition(b"\nSigCgt:")[2].partition(b"\n")[0], 16)
+        return bool(caught >> signum - 1 & 1) and not _is_shell(pid)
+    return False
+
+
+def _is_shell(pid: int) -> bool:
+    return os.path.basename(os.readlink(f"/proc/{pid}/exe")).removesuffix(" (deleted)") in _SHELLS
+
+
+def send_sparing_workers(signum: int, only: Container[int] | None = None) -> set[int]:
+    """Signal the descendants, but for those that it would kill under a program that handles it.
+
+    A trainer cannot save its state once its data loaders are dead. Returns the pids that were spared.
+    """
+    covered: set[int] = set()
+    spared: set[int] = set()
+    chosen = []
+    for process in descendants():
+        handles, works = _handles(process.pid, signum), process.parent in covered
+        if handles or works:
+            covered.add(process.pid)
+        if only is not None and process.pid not in only:
+            continue
+        if works and not handles:
+            spared.add(process.pid)
+        else:
+            chosen.append(process)
+    send(chosen, signum)
+    return spared
 
 
 def exit_code(status: int) -> int:

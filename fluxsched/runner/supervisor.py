@@ -11,7 +11,7 @@ from math import inf
 from fluxsched.api.messages import FINISHED, Job
 from fluxsched.runner import processes
 from fluxsched.runner.order import FAILED, SIGNALLED, TIMED_OUT, Order
-from fluxsched.runner.processes import Stopper, descendants, send
+from fluxsched.runner.processes import Stopper, descendants, send, send_sparing_workers
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -31,6 +31,7 @@ class Supervisor:
         self._code: int | None = None
         self._stopper: Stopper | None = None
         self._heeded = ""  # the notice whose signal has been sent
+        self._spared: set[int] = set()  # workers that get that signal once their program has gone
         self._margin = _MARGIN
         self._kill_at = inf
         self._interrupt = 0  # the user's last signal of those that end a command
@@ -42,9 +43,11 @@ class Supervisor:
             if not self._stopper:
                 self._go_on()
             return
-        if not from_terminal:
-            send(descendants(), signum)
-        if signum in ENDING_SIGNALS:
+        if signum not in ENDING_SIGNALS:
+            send_sparing_workers(signum)
+        else:
+            if not from_terminal:
+                send(descendants(), signum)
             self._interrupt = signum
             if self._stopper:  # it could not act on the signal, and must not run long on lent cores
                 self._kill_at = min(self._kill_at, time.time() + _GRACE)
@@ -78,6 +81,8 @@ class Supervisor:
             how = job.note or "it was cancelled"
             self._order.warn(f"job {job.id} {'was denied' if job.state == 'denied' else 'has ended'}: {how}")
             code = TIMED_OUT if job.cause == "timeout" else code or SIGNALLED + signal.SIGTERM
+        elif code and self._order.detach:  # nobody else gets the code
+            self._order.warn(f"job {job.id} failed with exit code {code}")
         self.exit_code = code
 
     def _await_turn(self, job: Job) -> None:
@@ -122,15 +127,20 @@ class Supervisor:
 
     def _heed_notice(self, job: Job, now: float) -> None:
         assert job.notice
+        signum = job.notice.signal or signal.SIGTERM
         if self._heeded == job.notice.action:
+            if self._spared:
+                self._spared = send_sparing_workers(signum, only=self._spared)
             return
-        self._heeded, signum = job.notice.action, job.notice.signal or signal.SIGTERM
+        self._heeded, self._spared = job.notice.action, set()
         self._margin = min(_MARGIN, (job.notice.deadline - now) / 4)
         if self._heeded == "hibernate":
             self._say(f"job {job.id} hibernates: {job.note}")
             if self._interrupt != signal.SIGTERM and self._kill_at == inf:
                 self._interrupt = 0  # it lived on after that one, so it is to be started again
-        send(descendants(), signum)
+            self._spared = send_sparing_workers(signum)
+        else:
+            send(descendants(), signum)
         self._go_on()
 
     def _mind_leftovers(self, job: Job, now: float) -> None:

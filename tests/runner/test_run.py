@@ -136,6 +136,33 @@ echo $$ >> pids; sleep 60 & wait
     assert process.communicate(timeout=20)[0] == "from 42\n" and process.returncode == 5
 
 
+def test_the_workers_of_a_program_that_saves_its_state_live_until_it_has(bench):
+    code = """
+import signal, subprocess, time
+worker = subprocess.Popen(["sleep", "60"])
+def save(*_):
+    time.sleep(0.1)
+    print(worker.poll(), file=open("saved", "w"), flush=True)
+    raise SystemExit
+signal.signal(signal.SIGUSR1, save)
+print(worker.pid, file=open("pids", "w"), flush=True)
+time.sleep(60)
+"""
+    bench.run(["sh", "-c", '"$@"; touch next_step', "sh", *bench.python(code)], "--preempt=hibernate")
+    pids = bench.pids()
+    bench.reaches("running", bench.claim())
+    assert bench.read("saved") == "None\n" and gone(pids) and not (bench.folder / "next_step").exists()
+
+
+def test_a_script_without_an_interpreter_line_runs_as_from_a_shell(bench):
+    for name, text in (("plain", 'echo "$1"; exit 4\n'), ("orphan", "#!/no/such/shell\n")):
+        (bench.folder / name).write_text(text)
+        (bench.folder / name).chmod(0o755)
+    assert bench.finished(["./plain", "a b"])[:2] == (4, "a b\n")
+    code, _, errors = bench.finished(["./orphan"])
+    assert code == 127 and "#! line" in errors
+
+
 def test_an_exit_while_the_daemon_is_away_is_reported_when_it_is_back(bench):
     process = bench.run("echo $$ >> pids; read line")
     pids = bench.pids()
@@ -164,14 +191,14 @@ def test_killing_the_keeper_kills_the_command(bench):
 
 
 def test_detached_it_outlives_its_caller_and_writes_a_log(bench):
-    script = "until [ -e go ]; do sleep 0.01; done; echo out; echo err >&2"
+    script = "until [ -e go ]; do sleep 0.01; done; echo out; echo err >&2; exit 3"
     try:
         assert bench.finished(script, "--detach")[:2] == (0, "1\n")
         bench.reaches("running")
     finally:
         (bench.folder / "go").touch()
     bench.reaches("done")
-    assert bench.read("fluxsched-1.log") == "out\nerr\n"
+    assert bench.read("fluxsched-1.log") == "out\nerr\nfluxsched: job 1 failed with exit code 3\n"
 
 
 def test_on_a_terminal_the_command_reads_it_and_gets_ctrl_c_once(bench):
