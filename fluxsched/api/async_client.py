@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.jobspec_builder import build_jobspec, build_resources
 from fluxsched.formats.memory import parse_memory
+from fluxsched.formats.requires import parse_requires
 
 Jobspec = Mapping[str, Any]
 
@@ -36,13 +38,17 @@ def make_jobspec(
 ) -> dict[str, Any]:
     """A jobspec for `slots` (by default one a node), each with `cores`, `gpus` and `memory`.
 
-    `requires` lists properties that the nodes must have, and `system` holds any further `attributes.system`.
+    `requires` takes what `--requires` does, and `system` holds any further `attributes.system`.
     """
     more: dict[str, Any] = {"job": {"name": name}} if name else {}
     if requires:
-        more["constraints"] = {"properties": [requires] if isinstance(requires, str) else list(requires)}
+        terms = [parse_requires(each) for each in ([requires] if isinstance(requires, str) else requires)]
+        more["constraints"] = terms[0] if len(terms) == 1 else {"and": terms}
     resources = build_resources(nodes, slots, cores, gpus, parse_memory(memory), exclusive)
-    return build_jobspec(resources, parse_duration(duration), ("lease",), more | dict(system or {}))
+    seconds = parse_duration(duration)
+    return build_jobspec(
+        resources, 0.0 if math.isinf(seconds) else seconds, ("lease",), more | dict(system or {})
+    )
 
 
 class _Allocation(Awaitable[AsyncLease]):

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from fluxsched.api.async_client import AsyncClient, Jobspec
 from fluxsched.api.lease import AsyncLease, LeaseView
 from fluxsched.api.messages import DEFAULT_PRIORITY, Event, Job
-from fluxsched.api.rpc import Method
+from fluxsched.api.rpc import ApiError, Method
 from fluxsched.api.security import KeySource
 
 A = ParamSpec("A")
@@ -36,7 +36,10 @@ def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-_starting = threading.Lock()
+_starting = threading.RLock()  # a signal handler may use a client too
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
 
 
 def _run(work: Awaitable[T]) -> T:
@@ -118,6 +121,10 @@ class Client:
     def call(self, method: Method[P, T], params: P) -> T:
         """Call any method. Raises ApiError or Unreachable."""
         return _run(self._inner.call(method, params))
+
+    def call_each(self, method: Method[P, T], params: Iterable[P]) -> list[T | ApiError]:
+        """Pipeline many calls of one method. A refusal takes its result's place."""
+        return _run(self._inner.call_each(method, params))
 
     def allocate(
         self,

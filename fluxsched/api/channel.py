@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import weakref
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -44,6 +45,9 @@ class _Transport(Protocol):
 
     def close(self) -> None: ...
 
+    def disown(self) -> None:
+        """In a forked child: let go of the connection without disturbing the parent's use of it."""
+
 
 class _Lines:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -78,6 +82,13 @@ class _Lines:
     def close(self) -> None:
         self._writer.close()
 
+    def disown(self) -> None:
+        # The number stays taken, since the objects that own it will still close it.
+        if (fd := self._writer.get_extra_info("socket").fileno()) >= 0:
+            blank = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(blank, fd, inheritable=False)
+            os.close(blank)
+
 
 class _Frames:
     def __init__(self, endpoint: str, security: Security) -> None:
@@ -93,6 +104,9 @@ class _Frames:
 
     def close(self) -> None:
         self.dealer.close()
+
+    def disown(self) -> None:
+        """ZeroMQ leaves a parent's sockets alone, and its heartbeats end with the parent."""
 
 
 async def open_socket(path: Path) -> _Transport:
@@ -128,6 +142,7 @@ class Channel:
         self._last_id = 0
         self._loop = asyncio.get_running_loop()
         self._reader = self._loop.create_task(self._read())
+        _open_channels.add(self)
 
     def call(self, method: str, params: object) -> "asyncio.Future[Raw]":
         if self.lost:
@@ -149,6 +164,9 @@ class Channel:
             self.close(fault)
         except msgspec.DecodeError as fault:
             self.close(Unreachable(f"what answers is not a fluxsched daemon: {fault}"))
+        except asyncio.CancelledError:  # so that the client can connect again on another loop
+            self.close(Unreachable("the client's event loop has ended"))
+            raise
 
     def _deliver(self, message: _Incoming) -> None:
         if message.method == EVENT:
@@ -168,6 +186,7 @@ class Channel:
         if self.lost:
             return
         self.lost = why
+        _open_channels.discard(self)
         self._reader.cancel()
         self._transport.close()
         for reply in self._calls.values():
@@ -175,3 +194,22 @@ class Channel:
                 reply.set_exception(Unreachable(str(why)))
         for listener in list(chain(self.listeners, *self.holders.values())):
             listener(why)
+
+    def disown(self) -> None:
+        self.lost = Unreachable("the connection is the parent process's")
+        self._transport.disown()
+
+
+_open_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+_inherited: list[Channel] = []  # kept, since collecting them would act on the parent's event loop
+
+
+def _after_fork() -> None:
+    """A child must neither keep its dead parent's jobs tied, nor take its replies. It connects anew."""
+    for channel in list(_open_channels):
+        channel.disown()
+        _inherited.append(channel)
+    _open_channels.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

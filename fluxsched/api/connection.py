@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 from fluxsched.api.channel import Channel, open_endpoint, open_socket
 from fluxsched.api.locations import find_socket
-from fluxsched.api.rpc import ApiError, Code, Method, Unreachable, decoder
+from fluxsched.api.rpc import MAX_BATCH, ApiError, Code, Method, Unreachable, decoder
 from fluxsched.api.security import KeySource, load_security
 from fluxsched.formats.errors import FluxschedError
 
@@ -77,6 +79,20 @@ class DaemonConnection:
         """Call any method. Concurrent calls are pipelined. Raises ApiError or Unreachable."""
         result: T = _result_decoder(method)(await (await self._channel()).call(method.name, params))
         return result
+
+    async def call_each(self, method: Method[P, T], params: Iterable[P]) -> list[T | ApiError]:
+        """Pipeline many calls of one method. A refusal takes its result's place."""
+        answers: list[T | ApiError] = []
+        rest, channel = iter(params), await self._channel()
+        while calls := [channel.call(method.name, each) for each in islice(rest, MAX_BATCH)]:
+            for answer in await asyncio.gather(*calls, return_exceptions=True):
+                if isinstance(answer, ApiError):
+                    answers.append(answer)
+                elif isinstance(answer, BaseException):
+                    raise answer
+                else:
+                    answers.append(_result_decoder(method)(answer))
+        return answers
 
     async def _insist(self, method: Method[P, T], params: P) -> T:
         """Make a call that is safe to repeat, through a restart of the daemon or a spell of full disk."""

@@ -1,6 +1,7 @@
 """A job in the hands of its holder, who hears what is asked of it and confirms that it is done."""
 
 import asyncio
+import os
 from collections import deque
 from contextlib import suppress
 from typing import Literal, Self
@@ -116,13 +117,15 @@ class AsyncLease(LeaseView):
         self._stirred = asyncio.Event()
         self._fault: FluxschedError | None = None
         self._last_step: int | None = None
+        self._pid = os.getpid()
         self._keeper = asyncio.create_task(self._keep())
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self.release(failed=kind is not None and issubclass(kind, Exception))
+        if self._pid == os.getpid():  # a forked child's exit does not end its parent's job
+            await self.release(failed=kind is not None and issubclass(kind, Exception))
 
     async def _keep(self) -> None:
         try:
@@ -173,6 +176,10 @@ class AsyncLease(LeaseView):
     async def _next_change(self) -> None:
         if self._fault:
             raise self._fault
+        if self._pid != os.getpid():
+            raise FluxschedError(
+                f"job {self._id}'s events go to the parent process: attach to it from this one"
+            )
         self._stirred.clear()
         await self._stirred.wait()
 

@@ -26,6 +26,7 @@ MAX_UNREAD = 32 * 2**20
 _TURN_REQUESTS, _TURN_BYTES = 256, 2**19  # what one connection may do before the others have their turn
 _LINGER_TURNS = 5
 _NO_ID, _NULL = Raw(), Raw(b"null")
+_NO_PARAMS = (_NULL, Raw(b"[]"))  # as some libraries write a call without any
 
 log = structlog.get_logger()
 
@@ -218,7 +219,7 @@ class Connection:
         if self.open_requests > MAX_OPEN_REQUESTS or (batch and batch.bytes > MAX_UNREAD):
             raise ApiError(Code.REFUSED, "too much is unanswered on this connection: ask for less at once")
         try:
-            params = decode(request.params if request.params != _NULL else Raw(b"{}"))
+            params = decode(Raw(b"{}") if request.params in _NO_PARAMS else request.params)
         except (msgspec.DecodeError, RecursionError) as fault:
             raise ApiError(Code.INVALID_PARAMS, f"bad parameters for {request.method}: {fault}") from None
         return handler(self, params)

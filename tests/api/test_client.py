@@ -192,6 +192,51 @@ def test_a_program_that_exits_with_an_open_lease_is_quiet_and_leaks_nothing(daem
     until(lambda: client.job(int(done.stdout)).cause == "disconnect")
 
 
+FORKING = """
+import os, sys
+from fluxsched.client import Client
+with Client(sys.argv[1]) as client, client.allocate() as lease:
+    if not os.fork():
+        print(client.job(lease.id).state)
+        sys.exit()
+    os.wait()
+    print(client.job(lease.id).state, lease.id, flush=True)
+    if not os.fork():
+        sys.stdin.read()
+    os._exit(0)
+"""
+
+
+def test_forked_children_neither_end_a_lease_nor_keep_it_past_its_holder(daemon, client):
+    arguments, pipe = [sys.executable, "-c", FORKING, daemon.state], subprocess.PIPE
+    with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            assert process.wait(20) == 0
+        finally:
+            process.kill()
+        assert process.stdout.readline() == "running\n"
+        state, job = process.stdout.readline().split()
+        assert state == "running"
+        until(lambda: client.job(int(job)).cause == "disconnect")
+        assert process.communicate(timeout=20) == ("", "")
+
+
+def test_an_asyncio_client_can_be_used_on_one_loop_after_another(daemon):
+    client = AsyncClient(daemon.state)
+    assert asyncio.run(client.resources()).up == asyncio.run(client.resources()).up == "0-3"
+
+
+def test_allocate_takes_the_command_lines_constraints_and_an_endless_limit(client):
+    with client.allocate(requires=["host:n[1-2]", "not rank:1"], duration="inf") as lease:
+        assert (lease.hosts, lease.job.duration) == (["n2"], 0)
+
+
+def test_an_empty_list_is_no_parameters(daemon):
+    with closing(daemon.wire()) as wire:
+        wire.send(rpc("resources") | {"params": []})
+        assert wire.read()["result"]["up"] == "0-3"
+
+
 def test_no_daemon_is_an_error_with_the_remedy(tmp_path):
     with pytest.raises(Unreachable, match="fluxsched serve"):
         Client(tmp_path).allocate()
