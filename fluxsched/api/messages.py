@@ -117,6 +117,17 @@ class Jobs(Result):
     jobs: list[Job]
 
 
+class WithheldWish(Params):
+    limit: Annotated[int, Meta(ge=0, le=MAX_SUBMIT)] = 100
+
+
+class Withheld(Result):
+    """Waiting jobs that a cap or a hold keeps from the scheduler, and so out of its plan."""
+
+    count: int
+    jobs: list[Job]
+
+
 class Release(Params):
     """`final` ends the job in any state, even while it hibernates. A `failed` gang member is replaced."""
 
@@ -209,6 +220,7 @@ SUBMIT = Method("submit", Submit, Submitted)
 SUBMIT_MANY = Method("submit_many", SubmitMany, SubmittedMany)
 JOB = Method("job", JobRef, Job)
 JOBS = Method("jobs", JobFilter, Jobs)
+WITHHELD = Method("withheld", WithheldWish, Withheld)
 WAIT = Method("wait", JobRef, Job)
 RELEASE = Method("release", Release, Job)
 CANCEL = Method("cancel", JobRef, Job)

@@ -118,7 +118,7 @@ class GangRole(Result, omit_defaults=False):
 class Gang(Result, omit_defaults=False):
     name: str
     user: int
-    phase: Literal["assembling", "queued", "preempting", "running", "ending"]
+    phase: Literal["withheld", "assembling", "queued", "preempting", "running", "ending"]
     min: int
     running: list[int]
     waiting: list[int]

@@ -1,6 +1,7 @@
 """Serves the scheduler's methods."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable
 from itertools import chain, count, islice
@@ -19,6 +20,7 @@ from fluxsched.core.core import Core
 from fluxsched.core.forecast import Slices
 from fluxsched.core.why import explain_wait
 from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.errors import quoted
 from fluxsched.formats.targets import select_targets
 
 T = TypeVar("T")
@@ -121,9 +123,13 @@ class SchedulerMethods:
         if isinstance(job, Holding):
             pauses = core.preemption.pauses
             told = pauses.paused.get(job_id) or pauses.leaving.get(job_id)
-            return wire.Why(
-                job_id, views.state_of(core, job), (told.note or "paused by hand") if told else ""
-            )
+            reason = (told.note or "paused by hand") if told else ""
+            if (paused := pauses.paused.get(job_id)) and not paused.by_hand:
+                borrowers = sorted(each for each, loans in core.books.borrowed.items() if job_id in loans)
+                if borrowers:
+                    others = f" and {len(borrowers) - 1} more" * (len(borrowers) > 1)
+                    reason += f"; it goes on once its cores are back from job {borrowers[0]}{others}"
+            return wire.Why(job_id, views.state_of(core, job), reason)
         account = yield from explain_wait(core, job, time.time())
         return msgspec.convert({"id": job_id, "state": "pending", **msgspec.to_builtins(account)}, wire.Why)
 
@@ -131,18 +137,24 @@ class SchedulerMethods:
         now = time.time()
         lined_up = await self._in_slices(lambda core: estimates(core, now))
         core = self._core
-        running = core.books.running
-        holdings = islice(
-            (running[holder] for _, holder, _ in core.books.board.by_end if holder in running), wish.limit
-        )
         claims = [(claim.group, claim_time(core, claim)) for claim in core.preemption.claims.values()]
         waiting = [*claims, *(each for each in lined_up if each[0].queued)][: wish.limit]
         return wire.Plan(
             now,
-            [views.planned_running(core, holding) for holding in holdings],
+            self._planned_running(core, wish.limit),
             [views.planned_waiting(group, start) for group, start in waiting],
             views.reservations(core),
         )
+
+    def _planned_running(self, core: Core, limit: int) -> list[wire.Planned]:
+        running, board = core.books.running, core.books.board
+        ids = list(islice((holder for _, holder, _ in board.by_end if holder in running), limit))
+        ids += [job for job in core.books.borrowed if job not in board.tenures]  # wholly on lent cores
+        rows = [views.planned_running(core, running[job]) for job in ids]
+        for row in rows:
+            if row.state == "paused" and self._manager_record:  # its time limit stands still
+                row.end = None
+        return sorted(rows, key=lambda row: row.end or math.inf)[:limit]
 
     def reservations(self, caller: Caller, wish: api.Nothing) -> wire.Reservations:
         return wire.Reservations(views.reservations(self._core))
@@ -164,6 +176,11 @@ class SchedulerMethods:
         return views.reservation(core, core.books.board.calendar.reservations[name])
 
     def unreserve(self, caller: Caller, wish: wire.ReservationRef) -> api.Done:
+        if wish.name not in self._core.books.board.calendar.reservations:
+            raise ApiError(
+                Code.NOT_FOUND,
+                f"there is no reservation named {quoted(wish.name)}: see `fluxsched reserve list`",
+            )
         if not self._scheduler.tell(events.Unreserve(wish.name)):
             raise ApiError(
                 Code.STORAGE,
@@ -179,5 +196,7 @@ class SchedulerMethods:
         return api.Done()
 
     def resume(self, caller: Caller, wish: wire.AnyJob) -> api.Done:
-        self._scheduler.tell(events.Resume(self._find(wish.id).id))
+        if self._find(wish.id).id not in self._core.preemption.pauses.paused:
+            raise ApiError(Code.WRONG_STATE, f"job {wish.id} is not paused")
+        self._scheduler.tell(events.Resume(wish.id))
         return api.Done()

@@ -84,6 +84,21 @@ class Daemon:
         """The daemon's own sentences give ids in decimal."""
         return re.sub(r"(?<=job )[0-9]{8,20}\b", lambda match: self.label(int(match[0])), text)
 
+    def call_each(self, method: Method[P, T], wishes: Sequence[P], then: Callable[[list[T]], None]) -> None:
+        """As `for_each`, but sent together, so that they share a write to disk and a replanning."""
+        results: list[T] = []
+
+        def take(answer: T | ApiError) -> None:
+            if isinstance(answer, ApiError):
+                raise answer
+            results.append(answer)
+
+        self.for_each(self.client.call_each(method, wishes), take, lambda: then(results))
+
+    def withheld(self, limit: int) -> api.Withheld:
+        """The waiting jobs that the scheduler does not know of."""
+        return self.ask(api.WITHHELD, api.WithheldWish(limit)) or api.Withheld(0, [])
+
     def for_each(
         self, items: Iterable[T], act: Callable[[T], object], then: Callable[[], None] | None = None
     ) -> None:
@@ -137,7 +152,10 @@ def connected(command: Command) -> Command:
 
     return with_options(
         click.option(
-            "--state-dir", type=click.Path(), metavar="DIR", help="The daemon's. [$FLUXSCHED_STATE_DIR]"
+            "--state-dir",
+            type=click.Path(readable=False),  # other users may only pass through it
+            metavar="DIR",
+            help="The daemon's. [$FLUXSCHED_STATE_DIR]",
         ),
         remote("--connect", "ENDPOINT", "A remote daemon, as in tcp://host:7411."),
         remote("--key", "FILE", "Your .key_secret, for --connect."),

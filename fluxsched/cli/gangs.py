@@ -24,10 +24,26 @@ def gangs(daemon: Daemon, as_json: bool) -> None:
     ROLES shows, for each role, its running members out of all of its members.
     """
     found = daemon.call(wire.GANGS, api.Nothing())
+    _add_withheld(found.gangs, daemon.withheld(api.MAX_SUBMIT).jobs)
     if as_json:
         show_json(found)
     else:
         show(table(_HEADER, (_row(daemon, each) for each in found.gangs), widest=60))
+
+
+def _add_withheld(gangs: list[wire.Gang], jobs: list[api.Job]) -> None:
+    """Members that a hold or a cap keeps from the scheduler, which may be all of a gang."""
+    known = {(each.user, each.name): each for each in gangs}
+    for job in jobs:
+        if not job.gang:
+            continue
+        if (found := known.get((job.user, job.gang))) is None:
+            found = wire.Gang(job.gang, job.user, "withheld", 0, [], [], [], "", None, 0, 0)
+            gangs.append(known.setdefault((job.user, job.gang), found))
+        found.waiting.append(job.id)
+        found.waits_for = found.waits_for or job.reason_pending
+        for role in found.roles:
+            role.waiting += role.name == job.role
 
 
 def _row(daemon: Daemon, gang: wire.Gang) -> tuple[object, ...]:
@@ -38,7 +54,7 @@ def _row(daemon: Daemon, gang: wire.Gang) -> tuple[object, ...]:
     if gang.deadline:
         notes.append(f"times out {from_now(gang.deadline, time.time())}")
     return (
-        *(gang.name, user_name(gang.user), gang.phase, gang.min, len(gang.running), len(gang.waiting)),
+        *(gang.name, user_name(gang.user), gang.phase, gang.min or "-", len(gang.running), len(gang.waiting)),
         ", ".join(f"{role.name} {role.running}/{role.running + role.waiting}" for role in gang.roles),
         daemon.labels(gang.running + gang.waiting, most=3),
         "; ".join(filter(None, notes)),

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import get_args
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -17,7 +17,10 @@ from fluxsched.cli.output import json_option, show, show_json, table, user_name
 from fluxsched.cli.times import from_now, span
 from fluxsched.formats.duration import parse_duration
 
+T = TypeVar("T")
+
 _FINISHED_SHOWN = 1000
+_CAUSES = {"failed": "it failed"}
 _HEADER = ("ID", "USER", "NAME", "GANG", "STATE", "PRIO", "NODES", "CORES", "GPUS", "TIME", "LIMIT", "INFO")
 
 
@@ -64,7 +67,8 @@ def _row(daemon: Daemon, job: Job, now: float) -> tuple[object, ...]:
         info = [f"starts {from_now(job.t_estimate, now)}" if job.t_estimate else "", job.reason_pending]
     else:
         doing = job.notice and ("ending" if job.notice.action == "end" else "hibernating")
-        info = [job.hosts, doing or "", job.note if job.notice or job.state in FINISHED else ""]
+        note = job.note or _CAUSES.get(job.cause, "")
+        info = [job.hosts, doing or "", note if job.notice or job.state in FINISHED else ""]
     return (
         daemon.label(job.id),
         user_name(job.user),
@@ -81,46 +85,50 @@ def _row(daemon: Daemon, job: Job, now: float) -> tuple[object, ...]:
     )
 
 
-def _change(daemon: Daemon, ids: tuple[int, ...], as_json: bool, act: Callable[[int], Job]) -> None:
+def _report(changed: list[Job], as_json: bool) -> None:
+    if as_json:
+        show_json(api.Jobs(changed))
+
+
+def _change(daemon: Daemon, method: Method[Any, Job], ids: Sequence[int], as_json: bool) -> None:
+    wishes = [method.params(job_id) for job_id in ids]
+    daemon.call_each(method, wishes, lambda changed: _report(changed, as_json))
+
+
+def _tell_scheduler(daemon: Daemon, method: Method[Any, api.Done], ids: Sequence[int], as_json: bool) -> None:
     changed: list[Job] = []
 
-    def report() -> None:
-        if as_json:
-            show_json(api.Jobs(changed))
+    def act(job_id: int) -> None:
+        daemon.call(method, wire.AnyJob(job_id))
+        changed.append(job := daemon.client.job(job_id))
+        if method is wire.RESUME and job.state == "paused" and not as_json:
+            show([f"job {daemon.label(job_id)} goes on once its cores are back"])
 
-    daemon.for_each(ids, lambda each: changed.append(act(each)), report)
+    daemon.for_each(ids, act, lambda: _report(changed, as_json))
 
 
-def _simple(name: str, text: str, act: Callable[[Daemon, int], Job]) -> click.Command:
-    @click.command(name, help=text)
+def _simple(
+    method: Method[Any, T], act: Callable[[Daemon, Method[Any, T], Sequence[int], bool], None], text: str
+) -> click.Command:
+    @click.command(method.name, help=text)
     @job_argument("ids", "JOB...", nargs=-1, required=True)
     @json_option
     @connected
     def command(daemon: Daemon, ids: tuple[int, ...], as_json: bool) -> None:
-        _change(daemon, ids, as_json, lambda job_id: act(daemon, job_id))
+        act(daemon, method, ids, as_json)
 
     return command
 
 
-def _tell_scheduler(method: Method[wire.AnyJob, api.Done]) -> Callable[[Daemon, int], Job]:
-    def act(daemon: Daemon, job_id: int) -> Job:
-        daemon.call(method, wire.AnyJob(job_id))
-        return daemon.client.job(job_id)
-
-    return act
-
-
-release = _simple(
-    "release", "Free the resources of jobs that are done.", lambda d, job: d.client.release(job)
-)
-hold = _simple("hold", "Keep waiting jobs out of the queue.", lambda d, job: d.client.hold(job))
-unhold = _simple("unhold", "Let held jobs into the queue.", lambda d, job: d.client.unhold(job))
+release = _simple(api.RELEASE, _change, "Free the resources of jobs that are done.")
+hold = _simple(api.HOLD, _change, "Keep waiting jobs out of the queue.")
+unhold = _simple(api.UNHOLD, _change, "Let held jobs into the queue.")
 pause = _simple(
-    "pause",
+    wire.PAUSE,
+    _tell_scheduler,
     "Stop running jobs until `fluxsched resume`.\n\nA job is `pausing` until its holder confirms.",
-    _tell_scheduler(wire.PAUSE),
 )
-resume = _simple("resume", "Let paused jobs go on, once their cores are back.", _tell_scheduler(wire.RESUME))
+resume = _simple(wire.RESUME, _tell_scheduler, "Let paused jobs go on, once their cores are back.")
 
 
 @click.command()
@@ -143,7 +151,7 @@ def cancel(daemon: Daemon, ids: tuple[int, ...], everything: bool, as_json: bool
         own = daemon.client.jobs(user=os.getuid())
         # The waiting go first, or they would start in the room that the others leave.
         ids = tuple(job.id for job in sorted(own, key=lambda job: job.state != "pending"))
-    _change(daemon, ids, as_json, daemon.client.cancel)
+    _change(daemon, api.CANCEL, ids, as_json)
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """The commands about the future: why a job waits, the plan, and advance reservations."""
 
+import math
 import shutil
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from fluxsched.api import scheduler_messages as wire
 from fluxsched.api.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
-from fluxsched.cli.timeline import LEGEND, draw_plan
+from fluxsched.cli.timeline import LEGEND, add_withheld, draw_plan
 from fluxsched.cli.times import clock, from_now, parse_time, span
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import counted
@@ -78,8 +79,9 @@ def plan(daemon: Daemon, limit: int, as_json: bool) -> None:
     """Show when jobs should end and start."""
     found = daemon.call(wire.PLAN, wire.PlanWish(limit))
     if as_json:
-        show_json(found)
-    elif found.running or found.waiting or found.reservations:
+        return show_json(found)
+    add_withheld(found, daemon.withheld(max(0, limit - len(found.waiting))).jobs)
+    if found.running or found.waiting or found.reservations:
         show([*draw_plan(found, daemon.label, shutil.get_terminal_size((110, 24)).columns), LEGEND])
         if limit in (len(found.running), len(found.waiting)):
             show([f"Only the first {limit} running and waiting jobs are shown; see --limit."])
@@ -132,7 +134,13 @@ def make_reservation(
             "name the nodes or give --nodes; `fluxsched reserve list` shows what is reserved"
         )
     if (end is None) == (duration is None):
-        raise click.UsageError("give either --end or --duration")
+        raise click.UsageError(
+            "give either --end or --duration; `fluxsched reserve list` shows what is reserved"
+        )
+    if duration == math.inf:
+        raise click.UsageError(
+            "a reservation must end; `fluxsched drain` takes nodes out until further notice"
+        )
     now = time.time()
     begins = None if start is None else parse_time(start, now)
     ends = None if end is None else parse_time(end, begins or now)

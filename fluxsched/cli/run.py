@@ -16,7 +16,7 @@ from fluxsched.cli.output import complain, show_json
 @click.option("--host", metavar="NAME", help="This host's name in the daemon's inventory, if it differs.")
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id and go on in the background.")
 @click.option(
-    "--log", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE",
+    "--log", type=click.Path(dir_okay=False, readable=False, path_type=Path), metavar="FILE",
     help="With --detach: append the output here. [default: fluxsched-ID.log]",
 )  # fmt: skip
 @click.option("--kill-leftovers", is_flag=True, help="When COMMAND exits, end its other processes too.")

@@ -12,7 +12,7 @@ from fluxsched.api import scheduler_messages as wire
 from fluxsched.api.rpc import ApiError
 from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import table, user_name
-from fluxsched.cli.timeline import draw_plan
+from fluxsched.cli.timeline import add_withheld, draw_plan
 from fluxsched.cli.times import from_now
 from fluxsched.formats.errors import counted
 from fluxsched.formats.idset import bits, format_idset, parse_idset, parse_mask
@@ -106,7 +106,9 @@ def nodes(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
 
 
 def _fetch_plan(daemon: Daemon, window: Window) -> wire.Plan:
-    return daemon.call(wire.PLAN, wire.PlanWish(min(_DEEPEST, window.offset + window.rows)))
+    found = daemon.call(wire.PLAN, wire.PlanWish(limit := min(_DEEPEST, window.offset + window.rows)))
+    add_withheld(found, daemon.withheld(max(0, limit - len(found.waiting))).jobs)
+    return found
 
 
 def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
@@ -162,6 +164,7 @@ SCREENS: dict[str, Screen] = {"overview": overview, "nodes": nodes, "queue": que
 def frame(daemon: Daemon, name: str, window: Window) -> tuple[list[Line], list[Line]]:
     """The summary, and as much of a screen as fits under it."""
     status = daemon.call(wire.STATUS, api.Nothing())
+    status.waiting += daemon.withheld(0).count
     head = [*summary(status, window.columns), Line("")]
     if window.rows < 14:
         head = head[:1] if window.rows < 9 else head[:-1]

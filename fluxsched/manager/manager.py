@@ -60,6 +60,7 @@ class Manager:
         self.shares = Shares(settings, saved.accounts)
         self.templates = saved.templates
         self.capped: dict[int, str] = {}
+        self.held: dict[int, None] = {}
         self.lost: list[StoredJob] = []  # gang members that may need a replacement
         self._next_id = saved.next_id
         if reset:
@@ -74,6 +75,8 @@ class Manager:
     def _restore(self, job: StoredJob, now: float) -> None:
         record = job.record
         record.reason_pending, record.t_estimate = _HELD if record.held else "", None
+        if record.held:
+            self.held[record.id] = None
         if record.notice:  # the holder may not have heard of it
             record.notice.deadline = max(record.notice.deadline, now + self.settings.grace)
         self.books.add(job)
@@ -142,6 +145,7 @@ class Manager:
                 record.gang, record.role = ask.gang.name, ask.role
             if hold:
                 record.held, record.reason_pending = True, _HELD
+                self.held[job_id] = None
             jobs.append(job := StoredJob(record, draft.jobspec, preemptible=ask.preemption is not None))
             self.books.add(job)
             self.books.changed(job)
@@ -159,6 +163,10 @@ class Manager:
         if record.state != "pending":
             raise wrong_state(record, "only a pending job can be held or let go")
         if record.held != held:
+            if held:
+                self.held[record.id] = None
+            else:
+                del self.held[record.id]
             self.capped.pop(record.id, None)
             record.held, record.reason_pending, record.t_estimate = held, _HELD if held else "", None
             self.books.changed(job)
@@ -350,6 +358,7 @@ class Manager:
             self._charge(record, -1, now)
         self._set_cause(job, cause, note)
         self.capped.pop(record.id, None)
+        self.held.pop(record.id, None)
         record.state, record.t_end, record.reason_pending, record.held = state, now, "", False
         record.R = record.notice = record.t_estimate = record.expiration = None
         self.books.changed(job)

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Coroutine
+from itertools import chain, islice
 from typing import Any
 
 from pyroaring import BitMap
 
 from fluxsched.api import messages as api
+from fluxsched.api import scheduler_messages as wire
 from fluxsched.api.messages import FINISHED, Job
 from fluxsched.api.rpc import ApiError, Caller, Code, Handler, Handlers, Later
-from fluxsched.api.scheduler_messages import AnyJob
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.idset import format_idset
 from fluxsched.formats.resource_set import ResourceSet
@@ -29,7 +30,18 @@ class ManagerMethods:
         self._audience.on_abandoned = self._abandoned
 
     def handlers(self) -> Handlers:
-        return {method: getattr(self, method.name) for method in api.METHODS}
+        """A scheduler in the same daemon replaces those of its own methods."""
+        own = {method: getattr(self, method.name) for method in api.METHODS}
+        return dict.fromkeys(wire.METHODS, self._not_the_scheduler) | own
+
+    def _not_the_scheduler(self, caller: Caller, params: object) -> None:
+        session = self._service.session
+        remedy = (
+            "give the --state-dir of its scheduler, `fluxsched serve --connect`"
+            if session and session.peer.ready
+            else "no scheduler is connected, so jobs wait: start one with `fluxsched serve --connect`"
+        )
+        raise ApiError(Code.NO_METHOD, f"this daemon is only the job manager; {remedy}")
 
     @property
     def _manager(self) -> Manager:
@@ -168,6 +180,9 @@ class ManagerMethods:
                 job, "cancelled", time.time(), "disconnect", "its holder's connection closed"
             )
 
+    def _held_by_another(self, caller: Caller, job_id: int) -> bool:
+        return self._audience.is_held(job_id) and not self._audience.holds(caller, job_id)
+
     def attach(self, caller: Caller, ref: api.JobRef) -> Job:
         job = self._own(caller, ref.id)
         if job.record.state not in FINISHED:
@@ -184,6 +199,10 @@ class ManagerMethods:
     def release(self, caller: Caller, wish: api.Release) -> Job:
         job = self._own(caller, wish.id)
         if job.record.state not in FINISHED:
+            if job.record.tied and job.record.R and not wish.final and self._held_by_another(caller, wish.id):
+                raise wrong_state(
+                    job.record, "its holder still uses it; cancel it, which gives it time to stop"
+                )
             self._changing().release(job, time.time(), wish.final, wish.failed)
         elif job.record.state != "done" and not wish.final:
             raise wrong_state(job.record, job.record.note or "it holds nothing")
@@ -240,7 +259,9 @@ class ManagerMethods:
             self._attach(caller, self._manager.books.jobs[job_id], tie=True)
         return scaled
 
-    def pause(self, scheduler_pause: Handler[AnyJob, api.Done], caller: Caller, wish: AnyJob) -> object:
+    def pause(
+        self, scheduler_pause: Handler[wire.AnyJob, api.Done], caller: Caller, wish: wire.AnyJob
+    ) -> object:
         """Refuse at once what the scheduler would learn only from its signal."""
         check_pausable(self._find(wish.id))
         return scheduler_pause(caller, wish)
@@ -265,6 +286,12 @@ class ManagerMethods:
             ended = [job for job in reversed(unsaved) if wish.user in (None, job.record.user)]
             jobs += (ended + self._service.store.finished(wish.user, wish.finished))[: wish.finished]
         return api.Jobs([job.record for job in jobs])
+
+    def withheld(self, caller: Caller, wish: api.WithheldWish) -> api.Withheld:
+        manager = self._manager
+        ids = sorted(islice(chain(manager.capped, manager.held), wish.limit))
+        records = [manager.books.jobs[job_id].record for job_id in ids]
+        return api.Withheld(len(manager.capped) + len(manager.held), records)
 
     def usage(self, caller: Caller, _: api.Nothing) -> api.Usage:
         return api.Usage(self._manager.shares.usage(time.time()))

@@ -23,10 +23,11 @@ def scale(manager: Manager, user: int, wish: Scale, now: float, room: int) -> Sc
     roles = sorted({job.record.role for job in everyone} | templates.keys())
     role = wish.role or (roles[0] if len(roles) == 1 else "")
     if role not in roles:
+        hint = f"its roles are {quoted(roles)}" if any(roles) else "it has no roles, so give none"
+        if not role:
+            raise ApiError(Code.INVALID_PARAMS, f"name a role of gang {quoted(wish.gang)}: {hint}")
         raise ApiError(
-            Code.NOT_FOUND,
-            f"gang {quoted(wish.gang)} has no member of role {quoted(role)} to copy; "
-            f"its roles are {quoted(roles)}",
+            Code.NOT_FOUND, f"gang {quoted(wish.gang)} has no member of role {quoted(role)} to copy; {hint}"
         )
     members = [job for job in everyone if job.record.role == role]
     template = templates.get(role)

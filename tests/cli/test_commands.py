@@ -85,6 +85,8 @@ def test_why_plan_and_reservations(cli):
     assert "r1" in cli.refusal(1, "reserve make n0 --start +3h -d 10m")
     assert rows(cli("reserve list"))[0][0] == "r1" and "RRR" in cli("plan")
     cli("reserve delete r1")
+    cli.refusal(4, "reserve delete r1")
+    assert "drain" in cli.refusal(2, "reserve n0 -d inf")
     assert cli.json("reserve list") == {"reservations": []}
 
 
@@ -94,7 +96,59 @@ def test_gangs(cli):
     assert "assembling" in cli("gangs") and "times out in" in cli("gangs")
     assert cli("gang scale g 3 --role w") == "g has 3 w members; added 2, 3\n"
     until(lambda: "w 3/3" in cli("gangs"))
+    assert "roles are" in cli.refusal(4, "gang scale g 2 --role x")
     assert cli.json("gang scale g 2 --role w")["removed"] == [3]
+
+
+def test_jobs_that_a_hold_or_a_cap_keeps_back_are_seen_to_wait(tmp_path):
+    with Daemon(tmp_path, config="[manager]\ncaps = { gpus = 2 }") as daemon:
+        cli = Commands(daemon.state)
+        cli("submit -g1 --wait")
+        cli("submit -g1 --copies 2 -Ssched.gang.name=g -Ssched.gang.min=2")
+        cli("submit --hold --copies 2")
+        cli("cancel 5")
+        for _ in range(2):
+            assert (cli("plan").count("capped"), cli("plan").count("held")) == (2, 1)
+            queue = cli("top --view queue")
+            assert "3 waiting" in queue and "cap of 2 GPUs" in queue and "it is held" in queue
+            (gang,) = cli.json("gangs")["gangs"]
+            assert (gang["phase"], gang["waiting"]) == ("withheld", [2, 3]) and "cap" in gang["waits_for"]
+            daemon.restart()
+        cli("unhold 4")
+        cli("release 1")
+        until(lambda: cli("top").startswith("3 running, 0 paused, 0 waiting"))
+
+
+def test_a_job_on_lent_cores_is_in_the_plan_and_is_why_the_lender_stays_paused(cli, daemon):
+    with daemon.client() as client, client.allocate(nodes=4, cores=4, duration="1h") as lease:
+        assert "not paused" in cli.refusal(7, "resume 1")
+        assert "cancel it" in cli.refusal(7, "release 1")
+        cli("pause 1")
+        assert lease.next_event(20).kind == "pause"
+        lease.confirm()
+        cli("submit -t 2h --wait")
+        running = cli.json("plan")["running"]
+        assert [(each["id"], "end" in each) for each in running] == [(2, True), (1, False)]
+        assert cli("resume 1") == "job 1 goes on once its cores are back\n"
+        assert "back from job 2" in cli("why 1")
+
+
+def test_jobs_that_are_cancelled_together_do_not_start_in_each_others_room(cli):
+    cli("submit -N4 --copies 20")
+    until(lambda: states(cli)[1] == "running")
+    ended = cli.json("cancel", *range(1, 21))["jobs"]
+    assert [job["id"] for job in ended if "t_start" in job] == [1] and len(ended) == 20
+
+
+def test_the_state_directory_need_not_be_readable(cli, daemon, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.R_OK)  # as for any user but its owner
+    cli("jobs --state-dir", daemon.state)
+
+
+def test_a_manager_alone_says_where_the_schedulers_commands_go(tmp_path):
+    with Daemon(tmp_path, "manager", f"ipc://{tmp_path}/link") as daemon:
+        for line in ("why 1", "plan", "top"):
+            assert "no scheduler is connected" in Commands(daemon.state).refusal(1, line)
 
 
 def test_top_fits_a_large_machine_on_a_small_terminal(tmp_path):
