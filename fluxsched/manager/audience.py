@@ -37,6 +37,11 @@ class Audience:
         followers = self._followers.setdefault(job_id, {})
         followers[caller] = holder or followers.get(caller, False)
 
+    def share_holders(self, job_id: int, model: int) -> None:
+        for caller, holder in self._followers.get(model, {}).items():
+            if holder:
+                self.follow(caller, job_id, holder=True)
+
     def is_held(self, job_id: int) -> bool:
         return any(self._followers.get(job_id, {}).values())
 

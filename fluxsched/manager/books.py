@@ -18,6 +18,7 @@ class Template(Struct):
 
     jobspec: Raw
     priority: int
+    tied: bool = False  # it was scaled with `tie`
 
 
 class Saved(Struct):

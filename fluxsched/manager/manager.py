@@ -234,7 +234,7 @@ class Manager:
             record.state, record.R, record.t_start = "running", granted, now
             record.hosts = ",".join(granted.execution.nodelist)
             record.expiration = granted.execution.expiration or None
-            record.reason_pending, record.t_estimate = "", None
+            record.reason_pending, record.t_estimate, record.note = "", None, ""
             self._charge(record, 1, now)
             self.books.changed(job)
 

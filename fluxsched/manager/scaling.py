@@ -41,6 +41,7 @@ def scale(manager: Manager, user: int, wish: Scale, now: float, room: int) -> Sc
     if wish.count > len(members):
         drafts = [manager.draft(template.jobspec)] * (wish.count - len(members))
         added = manager.submit(drafts, user, template.priority, now)
+    template.tied |= wish.tie
     manager.books.changes.parts["templates", key] = manager.templates[key] = templates | {role: template}
     members.sort(key=lambda job: (job.record.R is None, job.record.t_start or 0, job.record.id))
     for job in (removed := members[wish.count :]):
@@ -70,15 +71,28 @@ def _check_bounds(template: Template, role: str, count: int, present: int, other
         raise ApiError(Code.INVALID_PARAMS, f"{what} takes {allowed} members, not {count}")
 
 
-def replace_lost(manager: Manager, now: float) -> None:
-    """A lost member of a scaled role is replaced, in its place in the queue, while the gang lives."""
+def replace_lost(manager: Manager, now: float) -> list[tuple[int, int]]:
+    """A lost member of a scaled role is replaced, in its place in the queue, while the gang lives.
+
+    Returns the id of each replacement that is tied, with that of the member whose holder it is to share.
+    """
     lost, manager.lost = manager.lost, []
-    alive = {gang: bool(_live(manager, gang)) for gang in dict.fromkeys(job.gang for job in lost)}
+    alive = {gang: _live(manager, gang) for gang in dict.fromkeys(job.gang for job in lost)}
+    anchors = {gang: next((job for job in jobs if job.record.tied), None) for gang, jobs in alive.items()}
+    ties = []
     for job in lost:
         template = manager.templates.get(template_key(*job.gang), {}).get(job.record.role)
-        if template and alive[job.gang]:
-            try:
-                draft = manager.draft(template.jobspec)
-            except FluxschedError:  # the longest time limit has been lowered since
-                continue
-            manager.submit([draft], job.record.user, template.priority, min(now, job.record.t_submit))
+        if not (template and alive[job.gang]):
+            continue
+        tied, anchor = template.tied and job.record.tied, anchors[job.gang]
+        if tied and not anchor:  # the client that wanted it has gone
+            continue
+        try:
+            draft = manager.draft(template.jobspec)
+        except FluxschedError:  # the longest time limit has been lowered since
+            continue
+        (new,) = manager.submit([draft], job.record.user, template.priority, min(now, job.record.t_submit))
+        if tied and anchor:
+            new.has_holder = new.record.tied = True
+            ties.append((new.record.id, anchor.record.id))
+    return ties

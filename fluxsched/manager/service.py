@@ -144,7 +144,7 @@ class ManagerService:
             return
         manager, now = self.manager, time.time()
         if manager.lost:
-            replace_lost(manager, now)
+            self._replace_lost()
         if session := self.session:
             if messages := session.peer.settle(now):
                 session.send(messages)
@@ -163,6 +163,10 @@ class ManagerService:
                 self._timer.cancel()
             self._timer_at = wake_at
             self._timer = self._loop.call_later(max(0.0, wake_at - now), self._tick)
+
+    def _replace_lost(self) -> None:
+        for job_id, model in replace_lost(self.manager, time.time()):
+            self.audience.share_holders(job_id, model)
 
     def _tick(self) -> None:
         manager, now = self.manager, time.time()
@@ -187,7 +191,7 @@ class ManagerService:
         if self._broken.done():
             raise self._broken.result()
         if self.manager.lost:
-            replace_lost(self.manager, time.time())
+            self._replace_lost()
         if not (changes := self.manager.books.take_changes()):
             return
         try:

@@ -85,6 +85,18 @@ def test_a_gang_is_submitted_at_once_and_scaled(client):
     assert client.scale("g", 3).removed == added[1:]
 
 
+def test_a_tied_gang_ends_with_its_client_replacements_and_all(daemon, client):
+    member = make_jobspec(system={"sched": {"gang": {"name": "spark", "min": 1}}})
+    with daemon.client() as driver:
+        driver.submit_many([member], tie=True)
+        lost = driver.scale("spark", 3, tie=True).added[0]
+        driver.wait(lost, 20)
+        driver.attach(lost).release(failed=True)
+        until(lambda: len(client.jobs()) == 3)
+        assert all(job.tied for job in client.jobs())
+    until(lambda: not client.jobs())
+
+
 def test_drains_and_holds_make_a_job_wait_and_are_seen_by_a_watcher(daemon, client):
     with daemon.client() as watcher:
         events = watcher.watch()

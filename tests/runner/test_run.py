@@ -134,6 +134,7 @@ echo $$ >> pids; sleep 60 & wait
     assert bench.read("saved") == "42\n" and bench.client.job(1).state == "pending" and gone(bench.pids())
     bench.client.release(claimant)
     assert process.communicate(timeout=20)[0] == "from 42\n" and process.returncode == 5
+    assert bench.client.job(1).note == ""
 
 
 def test_the_workers_of_a_program_that_saves_its_state_live_until_it_has(bench):
