@@ -15,6 +15,7 @@ from fluxsched.api.locations import short_path
 from fluxsched.api.messages import EVENT, Event
 from fluxsched.api.rpc import MAX_LINE, ApiError, Code, Unreachable, decoder, encode
 from fluxsched.api.security import Security
+from fluxsched.formats.errors import FormatError, quoted
 
 _CONNECT_PATIENCE = 5.0
 _READ_SIZE = 2**18
@@ -148,7 +149,10 @@ class Channel:
         if self.lost:
             raise Unreachable(str(self.lost))
         self._last_id += 1
-        message = encode({"jsonrpc": "2.0", "id": self._last_id, "method": method, "params": params})
+        try:
+            message = encode({"jsonrpc": "2.0", "id": self._last_id, "method": method, "params": params})
+        except UnicodeEncodeError as fault:
+            raise FormatError(f"{quoted(fault.object)} is not text: write it in UTF-8") from None
         if len(message) > MAX_LINE:
             raise ApiError(Code.INVALID_REQUEST, f"the request is over the limit of {MAX_LINE // 2**20} MiB")
         self._calls[self._last_id] = reply = self._loop.create_future()

@@ -146,9 +146,9 @@ def connected(command: Command) -> Command:
         finally:
             daemon.close()
 
-    def remote(flag: str, metavar: str, text: str) -> Callable[[Command], Command]:
+    def remote(flag: str, metavar: str, text: str, **settings: Any) -> Callable[[Command], Command]:
         variable = "FLUXSCHED_" + flag.lstrip("-").replace("-", "_").upper()
-        return click.option(flag, metavar=metavar, envvar=variable, help=f"{text} [${variable}]")
+        return click.option(flag, metavar=metavar, envvar=variable, help=f"{text} [${variable}]", **settings)
 
     return with_options(
         click.option(
@@ -158,8 +158,8 @@ def connected(command: Command) -> Command:
             help="The daemon's. [$FLUXSCHED_STATE_DIR]",
         ),
         remote("--connect", "ENDPOINT", "A remote daemon, as in tcp://host:7411."),
-        remote("--key", "FILE", "Your .key_secret, for --connect."),
-        remote("--server-key", "KEY", "The remote daemon's public key."),
+        remote("--key", "FILE", "Your .key_secret, for --connect.", shell_complete=complete_file),
+        remote("--server-key", "KEY", "The remote daemon's public key.", shell_complete=complete_file),
         click.option("--insecure", is_flag=True, help="Use TCP without keys."),
     )(wrapper)
 
@@ -174,6 +174,10 @@ def parsed(parse: Callable[[str], T]) -> Callable[[Any], T]:
             raise click.BadParameter(str(fault)) from None
 
     return convert
+
+
+def complete_file(ctx: click.Context, param: click.Parameter, typed: str) -> list[Any]:
+    return click.Path().shell_complete(ctx, param, typed)
 
 
 def _complete_job(ctx: click.Context, param: click.Parameter, typed: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, so that `serve` starts quickly."""
 
+import errno
 import importlib
 import io
 import os
@@ -47,9 +48,14 @@ def _one_line_errors() -> Iterator[None]:
         raise Exit(fault.exit_code) from None
     except KeyboardInterrupt:
         raise Exit(130) from None
-    except BrokenPipeError:
+    except OSError as fault:
+        if fault.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush complains
-        raise Exit(141) from None
+        if fault.errno == errno.EPIPE:
+            raise Exit(141) from None
+        complain(f"cannot write {fault.filename or 'the output'}: {fault.strerror}; make room on its disk")
+        raise Exit(1) from None
 
 
 class _LazyGroup(click.Group):

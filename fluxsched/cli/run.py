@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from fluxsched.cli.connection import Daemon, connected
+from fluxsched.cli.connection import Daemon, complete_file, connected
 from fluxsched.cli.job_flags import JobFlags, job_options, require
 from fluxsched.cli.output import complain, show_json
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, shell_complete=complete_file)
 @job_options
 @click.option("--host", metavar="NAME", help="This host's name in the daemon's inventory, if it differs.")
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id and go on in the background.")

@@ -19,7 +19,7 @@ from fluxsched.formats.shape import parse_shape
 if TYPE_CHECKING:
     from fluxsched.importers.kubernetes.members import Submission
 
-_SHAPE = re.compile(r"\[|(slot|node)([={/]|$)")
+_SHAPE = re.compile(r"\[|[a-z]+=|(slot|node)([={/]|$)")
 _FILE = re.compile(r"-|.*\.(ya?ml|json)(\.gz)?", re.IGNORECASE)
 
 

@@ -7,7 +7,7 @@ from click.shell_completion import BashComplete
 
 from fluxsched.cli.main import main
 from tests.cli.conftest import Commands
-from tests.daemon.running import Daemon, until
+from tests.daemon.running import Daemon, command, until
 
 
 def rows(text):
@@ -70,6 +70,7 @@ def test_resources(cli):
     ]
     assert "2 more nodes" in cli("resources --tree --limit 1")
     assert "n[0-3]" in cli.refusal(4, "drain n9")
+    assert "UTF-8" in cli.refusal(1, "drain n0", os.fsdecode(b"l\xfcfter"))
 
 
 def test_why_plan_and_reservations(cli):
@@ -202,6 +203,18 @@ def test_the_daemon_starts_without_loading_rich(tmp_path):
 def test_the_completion_script_is_one_that_bash_takes(offline):
     script = offline("completion bash") + "complete -p fluxsched"
     assert "_fluxsched" in subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout
+
+
+def test_file_names_are_completed_in_a_command_and_for_keys():
+    for words in (["run", "-c1", "--", "python"], ["jobs", "--key"]):
+        (item,) = BashComplete(main, {}, "fluxsched", "").get_completions(words, "tr")
+        assert item.type == "file"
+
+
+def test_output_to_a_full_disk_is_one_line():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command("submit", "--dry-run"), stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "make room" in done.stderr
 
 
 def test_the_demo(tmp_path):
