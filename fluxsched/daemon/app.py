@@ -22,7 +22,7 @@ from fluxsched.api.server import Server
 from fluxsched.api.unix_listener import UnixListener
 from fluxsched.core.settings import PolicyName
 from fluxsched.daemon.collector import keep_collections_short
-from fluxsched.daemon.config import Config, changes_needing_restart, load_config
+from fluxsched.daemon.config import Config, changes_needing_restart, check_references, load_config
 from fluxsched.daemon.logs import configure_logs
 from fluxsched.daemon.metrics_port import MetricsPort
 from fluxsched.daemon.state_dir import locked
@@ -36,6 +36,7 @@ from fluxsched.protocol.link import Link
 if TYPE_CHECKING:
     from fluxsched.api.zmq_sockets import Router
     from fluxsched.daemon.scheduler import SchedulerService
+    from fluxsched.daemon.scheduler_port import SchedulerPort
     from fluxsched.manager.methods import ManagerMethods
     from fluxsched.manager.service import ManagerService
 
@@ -80,6 +81,7 @@ class Daemon:
         self.manager: ManagerService | None = None
         self._started_with = self.config
         self._client_router: Router | None = None
+        self._scheduler_port: SchedulerPort | None = None
         self._metrics: MetricsPort | None = None
         self._systemd = Systemd()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -159,6 +161,7 @@ class Daemon:
 
             port = parts.enter_context(closing(SchedulerPort(self.manager, options.bind, self._security)))
             log.info("listening for a scheduler", endpoint=port.router.endpoint)
+            self._scheduler_port = port
             self._spawn(port.run())
         listener = UnixListener(server, options.state_dir / SOCKET_NAME, api.mode, api.group_id)
         self._spawn(self._answer_clients(parts.enter_context(closing(listener)), self._metrics))
@@ -225,6 +228,10 @@ class Daemon:
         self._systemd.reloading()
         try:
             config, security = self._read_config()
+            if self.options.config and self.scheduler:
+                check_references(config, self.options.config, config.topology != self._started_with.topology)
+            if config.api.listen != self._started_with.api.listen and config.api.listen:
+                check_endpoint(config.api.listen, security, binding=True)
             if self.scheduler and config.scheduler != self.config.scheduler:
                 self.scheduler.configure(config.scheduler)
         except FluxschedError as fault:
@@ -236,6 +243,8 @@ class Daemon:
             self.manager.configure(config.manager)
         if router := self._client_router:
             router.allow(security.allowed)
+        if port := self._scheduler_port:
+            port.router.allow(security.allowed)
         if self._metrics:
             self._metrics.configure(config.metrics)
         self.config = config

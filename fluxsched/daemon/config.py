@@ -13,19 +13,21 @@ from msgspec import Struct, field, inspect
 
 from fluxsched.api.keys import is_literal_key
 from fluxsched.api.users import user_id
+from fluxsched.core.orders import load_order
 from fluxsched.core.settings import Settings
 from fluxsched.daemon.logs import LogSettings
 from fluxsched.daemon.metrics_port import MetricsSettings
 from fluxsched.formats.duration import parse_duration
-from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.text import read_text
-from fluxsched.importers.overlay import TopologySettings
+from fluxsched.importers.overlay import TopologySettings, load_overlay
 from fluxsched.manager.settings import ManagerSettings
 
 VERSION = 1
 NEED_RESTART = ("topology", "api.access", "api.group", "api.listen", "api.key", "api.insecure", "journal")
 
 _LARGEST_FILE = 2**20
+_LARGEST_NUMBER = 2**53
 
 
 class ApiSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -85,6 +87,19 @@ def load_config(path: Path | None) -> Config:
     return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
 
 
+def check_references(config: Config, path: Path, topology: bool = True) -> None:
+    """Finds now what would otherwise fail only at the next start: the plugin and files that it names."""
+    key = "scheduler.order"
+    try:
+        if config.scheduler.order:
+            load_order(config.scheduler.order)
+        key = "topology"
+        if topology:
+            load_overlay(config.topology, path.parent)
+    except FluxschedError as fault:
+        raise FormatError(f"{path}: {key}: {fault}") from None
+
+
 def changes_needing_restart(old: Config, new: Config) -> list[str]:
     return [key for key in NEED_RESTART if _lookup(old, key) != _lookup(new, key)]
 
@@ -132,6 +147,8 @@ def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:
         return {name: _prepare(item, fields[name], prefix + name) for name, item in value.items()}
     if isinstance(wanted, inspect.DictType) and isinstance(value, dict):
         return {name: _prepare(item, wanted.value_type, prefix + name) for name, item in value.items()}
+    if isinstance(value, int) and value > _LARGEST_NUMBER:
+        raise FormatError(f"{key} is too large: a number is at most 2^53")
     if isinstance(wanted, inspect.CollectionType) and isinstance(value, list):
         return [_prepare(item, wanted.item_type, f"{key}[{at}]") for at, item in enumerate(value)]
     if isinstance(wanted, inspect.LiteralType) and value not in wanted.values:

@@ -14,7 +14,6 @@ import msgspec
 from msgspec import Struct
 
 from fluxsched.api.locations import default_state_dir
-from fluxsched.core.orders import load_order
 from fluxsched.core.settings import PolicyName
 from fluxsched.daemon.notes import FILE_NAME, Notes
 from fluxsched.daemon.state_dir import locked
@@ -55,14 +54,9 @@ def _read_instance(text: str) -> _Instance:
 
 
 def check_config(path: Path, nested: bool = False) -> None:
-    from fluxsched.daemon.config import load_config
-    from fluxsched.importers.overlay import load_overlay
+    from fluxsched.daemon.config import check_references, load_config
 
-    config = load_config(path)
-    if config.scheduler.order:
-        load_order(config.scheduler.order)
-    if not nested:
-        load_overlay(config.topology, path.parent)
+    check_references(load_config(path), path, topology=not nested)
 
 
 def _check(instance: _Instance) -> None:

@@ -32,6 +32,7 @@ def test_times_have_units_and_key_files_are_beside_the_configuration(tmp_path, e
         ("[log]\nzzz = 1", "the keys here are level, format"),
         ("[scheduler]\npolicy = 'eazy'", r"scheduler\.policy cannot be 'eazy': did you mean easy\?"),
         ("[scheduler]\nplan_depth = 0", r"scheduler\.plan_depth: Expected int >= 1"),
+        (f"[scheduler]\nplan_depth = {2**63}", r"scheduler\.plan_depth is too large"),
         ("[manager]\ngrace = 'soon'", r"manager\.grace: bad duration"),
         ("[manager]\ngrace = nan", r"manager\.grace"),
         ("[manager]\ndefault_time_limit = 9\nmax_time_limit = 8", "longer than"),

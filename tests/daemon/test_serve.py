@@ -52,6 +52,10 @@ def test_one_daemon_a_directory_a_reload_and_a_clean_exit(tmp_path):
         daemon.config.write_text("[manager]\nmax_time_limit = 5\ngrase = 1")
         daemon.process.send_signal(signal.SIGHUP)
         assert "manager.grace" in until(lambda: daemon.logged("not reloaded"))[0]["why"]
+        for count, bad in enumerate(("topology.slurm = 'missing'", "api.listen = 'host:1'"), 2):
+            daemon.config.write_text(f"manager.max_time_limit = 5\n{bad}")  # the next start would fail
+            daemon.process.send_signal(signal.SIGHUP)
+            until(lambda count=count: len(daemon.logged("not reloaded")) == count)
         assert client.job(client.submit(make_jobspec())).duration == 3600
         daemon.process.terminate()
         assert daemon.process.wait(20) == 0 and not (daemon.state / "socket").exists()
@@ -97,6 +101,18 @@ def test_remote_clients_are_known_by_their_keys(keys):
                         forbidden()
                     assert refusal.value.code == Code.FORBIDDEN
             until(lambda: owner.job(lease.id).cause == "disconnect")
+
+
+def test_a_reload_lets_a_new_schedulers_key_in(keys):
+    config = f"api.key = 'server.key_secret'\napi.allow.{os.getuid()} = ['guest.key']"
+    with Daemon(keys, "manager", "tcp://127.0.0.1:*", config=config) as manager, manager.client() as client:
+        manager.config.write_text(config.replace("guest", "owner"))
+        manager.process.send_signal(signal.SIGHUP)
+        until(lambda: manager.logged("reloaded the"))
+        link = ["--connect", manager.logged("listening for a scheduler")[0]["endpoint"]]
+        link += ["--key", keys / "owner.key_secret", "--server-key", keys / "server.key"]
+        with Daemon(keys / "s", "serve", *link, cluster=None):
+            assert client.allocate(timeout=20).hosts == ["n0"]
 
 
 def test_a_manager_and_a_scheduler_outlive_each_other(tmp_path_factory):
