@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 
 class Vanished(LinkLost, ShutDown):
-    """The instance is shutting down, or its folder is gone."""
+    """The instance's folder is gone, and so the instance."""
 
 
 class _Attribute(Struct):
@@ -76,7 +76,7 @@ async def _check_broker(link: Link, path: str) -> None:
     notice = asyncio.get_running_loop().call_later(_SLOW_START, log.info, "waiting for the instance to start")
     try:
         if (await _ask(link, "state-machine.wait", None)).aux == errno.ENOENT:
-            raise Vanished(f"the instance at {path} is shutting down")
+            raise ShutDown(f"the instance at {path} is shutting down")
     finally:
         notice.cancel()
 

@@ -118,7 +118,7 @@ class SchedulerService:
                 except (LinkLost, Taken, ShutDown) as fault:
                     conversation, self.conversation = self.conversation, None
                     has_talked = has_talked or (conversation is not None and not isinstance(fault, Taken))
-                    if has_talked and isinstance(fault, ShutDown):
+                    if isinstance(fault, ShutDown) and (has_talked or not isinstance(fault, LinkLost)):
                         log.info("the job manager has shut down", why=str(fault))
                         return
                     if conversation and conversation.ready:

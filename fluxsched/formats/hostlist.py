@@ -51,7 +51,8 @@ def _single(name: str) -> HostRun:
     return HostRun(prefix, "", _width(digits), int(digits), int(digits))
 
 
-def parse_hostlist(text: str) -> list[HostRun]:
+def parse_hostlist(text: str, from_flux: bool = False) -> list[HostRun]:
+    """In `n[01,5]` the RFC pads every id like the first, but flux-core means n01 and n5."""
     if text.count(",") >= MAX_HOSTS:
         raise FormatError(f"hostlist {quoted(text)} has more than {MAX_HOSTS} hosts")
     found = []
@@ -74,7 +75,7 @@ def parse_hostlist(text: str) -> list[HostRun]:
                 raise FormatError(
                     f"bad hostlist {quoted(text)}: {quoted(piece)} is not a number or a rising range"
                 )
-            list_width = _width(span[1]) if list_width is None else list_width
+            list_width = _width(span[1]) if list_width is None or from_flux else list_width
             found.append(
                 HostRun(prefix, suffix, _width(span[1]) or list_width, int(span[1]), int(span[2] or span[1]))
             )

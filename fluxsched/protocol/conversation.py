@@ -14,8 +14,9 @@ import structlog
 from fluxsched.core.annotations import Note
 from fluxsched.core.core import Core
 from fluxsched.core.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
-from fluxsched.core.events import Cancel, Event, Free, Inventory, Recall, Signalled, Submit, Update
+from fluxsched.core.events import Cancel, Event, Expire, Free, Inventory, Recall, Signalled, Submit, Update
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.hostlist import format_hostlist, parse_hostlist
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.resource_set import ResourceSet, parse_resource_set, read_properties
 from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
@@ -133,10 +134,16 @@ class Conversation:
         if self.core:
             down, shrink = parse_idset(news.down), parse_idset(news.shrink)
             properties = read_properties(news.property_add), read_properties(news.property_remove)
+            lifetime = self.core.machine.expiration
             self._tell(Update(up, down, shrink, *properties, news.expiration))
+            if self._broker and news.expiration not in (None, lifetime):
+                self._follow_lifetime(self.core, lifetime)
             return
         if news.resources is None:
             raise FormatError("the first response to resource.acquire has no resources")
+        if self._broker:  # into a spelling that both read alike
+            hosts = news.resources.execution.nodelist
+            hosts[:] = [format_hostlist(parse_hostlist(each, from_flux=True)) for each in hosts]
         resources = parse_resource_set(news.resources)
         key = _scheduling_key(resources)
         topology = self._host.describe(resources, key.topology if key else Topology())
@@ -145,6 +152,13 @@ class Conversation:
         self._signals = Signals(self._rpc, core, self._broker, self._tell)
         self._requests = Requests(self._rpc, core, self._replies, self._signals, self._hold)
         self._hello = Hello(self._rpc, self._broker, self._tell, self._greeted)
+
+    def _follow_lifetime(self, core: Core, old: float) -> None:
+        """Flux moves the end of each job that has no limit with the instance's, and does not say so."""
+        for job, holding in list(core.books.running.items()):
+            unlimited = holding.ask and not holding.ask.duration and holding.expiration == old
+            if unlimited and job not in self._replies.committing:
+                self._tell(Expire(job, core.machine.expiration))
 
     def _greeted(self) -> None:
         self._tell(Recall(self._hello.implied_notes | self._host.recall()))

@@ -169,6 +169,7 @@ async def test_a_broker_of_another_rank_or_on_its_way_out_is_left_alone(peer, se
     peer.errors["state-machine.wait"] = errno.ENOENT
     peer.writer.close()
     assert await asyncio.wait_for(task, 20) is None
+    assert await serve()[1] is None
 
 
 @broker_only

@@ -82,6 +82,22 @@ def test_a_running_job_that_is_described_badly_keeps_its_resources(talk):
     assert not old.exceptions and not old.signals
 
 
+def test_jobs_without_a_limit_end_with_the_instance_also_when_that_is_extended(flux):
+    flux.update(expiration=flux.now + 1000)
+    jobs = [flux.run(nodes(1), duration=duration) for duration in (0, 0, 600, 5000)]
+    flux.call("sched.expiration", {"id": jobs[1].id, "expiration": flux.now + 700})
+    flux.update(expiration=flux.now + 9000)
+    flux.settle()
+    assert [flux.core.books.running[job.id].expiration - flux.now for job in jobs] == [9000, 700, 600, 1000]
+
+
+@pytest.mark.parametrize(("broker", "hosts"), [(True, "n[01-02],n[5-6]"), (False, "n[01-02,05-06]")])
+def test_padding_in_a_nodelist_means_what_its_writer_means(broker, hosts):
+    inventory = resource_set()
+    inventory["execution"]["nodelist"] = ["n[01-02,5-6]"]
+    assert Talk(broker, inventory).start().run(nodes(4)).r["execution"]["nodelist"] == [hosts]
+
+
 def test_a_bad_inventory_ends_the_handshake():
     with pytest.raises(FluxschedError, match="bad R"):
         Talk(inventory=resource_set(cores="3-1")).start()
