@@ -6,17 +6,16 @@ from itertools import islice
 from msgspec import Struct
 
 from fluxsched.core.books import Job
+from fluxsched.core.claim import Claim
 from fluxsched.core.core import Core
 from fluxsched.core.forecast import Slices, Start, forecast
 from fluxsched.core.gang import GangGroup
 from fluxsched.core.lane import FOREVER, Group
-from fluxsched.core.preemption import Claim
-from fluxsched.core.reasons import DOWN, gang_reason, plain_reason, preemption_time, reason
+from fluxsched.core.reasons import DOWN, gang_reason, plain_reason, reason
 
 _SLICE = 32
 _SWEEP_SLICE = 256
 _LEAST_MOVE = 1.0  # seconds by which an estimate must move to be sent again
-_PREEMPTORS = 4  # how many of the first groups have their estimate checked for preemption
 
 
 class Note(Struct, gc=False):
@@ -37,30 +36,25 @@ def _told(job: Job, text: str, estimate: float | None) -> Note | None:
 
 
 def shown_time(core: Core, start: Start | None) -> float | None:
-    """A job that waits for one without a limit starts when the instance ends, or at no known time."""
+    """No job outlasts the instance. Where that has no end, nor has the wait for a job without a limit."""
     if start is None:
         return None
-    return start.time if start.time < FOREVER else core.machine.expiration or None
+    lifetime = core.machine.expiration
+    if start.time >= FOREVER:
+        return lifetime or None
+    return min(start.time, lifetime) if lifetime > core.books.now else start.time
 
 
 def claim_time(core: Core, claim: Claim) -> float:
-    leaving = core.preemption.pauses.leaving
-    deadlines = [leaving[job].deadline for job in claim.victims if job in leaving]
-    return max([claim.since, *(deadline for deadline in deadlines if deadline < FOREVER)])
+    return claim.due(core.preemption.pauses)
 
 
 def estimates(core: Core, now: float) -> Slices[list[tuple[Group, float | None]]]:
     """The first groups in line, each with when it should start."""
     keys = core.books.planner.queue.first(core.books.settings.plan_depth)
-    epoch = core.epoch
     yield
-    starts = yield from forecast(core.books, keys, now)
-    found = [(key[5], shown_time(core, starts.get(key[4]))) for key in keys]
-    for at, (group, time) in enumerate(found[:_PREEMPTORS] if core.preemption.candidates.all else ()):
-        yield
-        if core.epoch == epoch and (ripe := preemption_time(core, group, now)) is not None:
-            found[at] = (group, min(ripe, time or ripe))
-    return found
+    starts = yield from forecast(core, keys, now)
+    return [(key[5], shown_time(core, starts.get(key[4]))) for key in keys]
 
 
 class Annotator:
@@ -110,16 +104,14 @@ class Annotator:
                 text = (simple and known.get(group.shape)) or reason(core, group, now)
                 if simple:
                     known[group.shape] = text
-                for job in group.members[: max(1, left)] if isinstance(group, GangGroup) else [group]:
-                    assert isinstance(job, Job)
+                for job in self._jobs_of(group, max(1, left)):
                     left -= 1
                     yield job, text, estimate
         aside = (
             key[5] for lane in list(core.books.planner.queue.lanes.values()) if lane.aside for key in lane
         )
         for group in list(islice(aside, max(0, left))):
-            for job in group.members if isinstance(group, GangGroup) else [group]:
-                assert isinstance(job, Job)
+            for job in self._jobs_of(group, max(1, left)):
                 left -= 1
                 yield job, DOWN, None
         for gang in list(core.gangs.all.values()):
@@ -130,6 +122,14 @@ class Annotator:
                 ):
                     left -= 1
                     yield job, text, None
+
+    def _jobs_of(self, group: Group, most: int) -> list[Job]:
+        """A gang has one reason and one estimate, also for its members above the minimum."""
+        if isinstance(group, Job):
+            return [group]
+        assert isinstance(group, GangGroup)
+        gang = self._core.gangs.all.get(group.gang)
+        return list(islice(gang.waiting.values(), most)) if gang and gang.group is group else []
 
     def rest(self) -> Iterator[list[Note]]:
         """Plain reasons for all other jobs. The caller sets the pace."""

@@ -45,6 +45,7 @@ class Holding(Struct, array_like=True, gc=False):
     start: float
     expiration: float
     ending: bool = False  # it has freed some of its nodes
+    gone_by: float = 0.0  # until when the rest of them is expected
 
 
 class JobTable:

@@ -1,6 +1,7 @@
 """Who could give way to a waiting group, and whether that would make room for it."""
 
 from collections import Counter
+from collections.abc import Container
 from math import inf
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from fluxsched.core.lane import Group
 from fluxsched.core.matcher import Fit
 from fluxsched.core.pauses import Pauses
 from fluxsched.core.placement import Placement
-from fluxsched.core.victims import Trial, Victim, choose
+from fluxsched.core.victims import Trial, Victim, choose, cost_of, prune
 from fluxsched.core.view import View
 
 _CORES_PER_GPU = 16  # in weighing lost work
@@ -86,14 +87,33 @@ class Candidates:
 
         `barred` is what others have been promised of the running jobs' resources.
         """
+        victims = self.ripe(group, allowed, time)
+        if all(victim.firm for victim in victims):
+            return self._among(victims, group, view, allowed, barred)
+        found = self._among(victims, group, view.copy(), allowed, barred)
+        if found and not any(victim.firm for victim in found[0]):
+            return found
+        # Any members may be the ones above a minimum. The youngest did not do, so see which would.
+        loose = self._among(self.ripe(group, allowed, time, None), group, view.copy(), allowed, barred)
+        if loose is None:
+            return found
+        useful = {victim.jobs[0].id for victim in loose[0]}
+        other = self._among(self.ripe(group, allowed, time, useful), group, view, allowed, barred)
+        return other if other and (not found or cost_of(other[0]) < cost_of(found[0])) else found
+
+    def _among(
+        self, victims: list[Victim], group: Group, view: View, allowed: BitMap, barred: Placement
+    ) -> tuple[list[Victim], Fit] | None:
         books, machine, pauses = self._books, self._books.machine, self._pauses
         trial = Trial(group.shape, view, allowed)
         may_borrow = not (isinstance(group, GangGroup) and group.terms and group.terms.floor)
         if not may_borrow:
             loans = machine.join(loan for loans in books.borrowed.values() for loan in loans.values())
             barred = machine.cover(barred, loans)
-        for job in pauses.leaving:
-            if (holding := books.running[job]).priority < group.priority:
+        for job in pauses.leaving | pauses.freeing:
+            holding = books.running[job]
+            comes_back = job in pauses.leaving and pauses.leaving[job].deadline < inf
+            if holding.priority < group.priority or not comes_back:
                 trial.evict(self._victim((holding,), False, barred))
         lending = []
         for job, paused in pauses.paused.items() if may_borrow else ():
@@ -102,19 +122,18 @@ class Candidates:
                 paused.state != "resuming"
                 and (paused.by_hand or holding.priority < group.priority)
                 and job not in books.borrowed
+                and job not in pauses.freeing
             ):
                 lending.append(self._victim((holding,), True, barred))
                 trial.evict(lending[-1])
-        victims = self._ripe(group, allowed, time)
-        steps = books.settings.search_steps
         if may_borrow and (self._pausable or lending):
             gentle = [self._gently(victim, barred) for victim in victims if not self._is_paused(victim)]
-            if (chosen := choose(trial, self._trimmed(gentle, barred), steps)) is not None:
+            if (chosen := self._choose(trial, self._trimmed(gentle, barred))) is not None:
                 return _with_fit(chosen, trial)
         for victim in lending:
             if any(victim.jobs[0] in other.jobs for other in victims):
                 trial.spare(victim)
-        if (chosen := choose(trial, self._trimmed(victims, barred), steps)) is None:
+        if (chosen := self._choose(trial, self._trimmed(victims, barred))) is None:
             return None
         for at, victim in enumerate(chosen):
             if may_borrow and (gentler := self._gently(victim, barred)).lends:
@@ -126,6 +145,22 @@ class Candidates:
                     trial.spare(gentler)
                     trial.evict(victim)
         return _with_fit(chosen, trial)
+
+    def _choose(self, trial: Trial, victims: list[Victim]) -> list[Victim] | None:
+        """A gang's minimum takes its other members with it, whose room may spare further victims."""
+        chosen = choose(trial, victims, self._books.settings.search_steps)
+        if not chosen:
+            return chosen
+
+        def gang_of(victim: Victim) -> GangKey | None:
+            return self.all[victim.jobs[0].id].gang
+
+        if not (whole := {gang_of(victim) for victim in chosen if victim.firm} - {None}):
+            return chosen
+        siblings = [victim for victim in victims if not victim.firm and gang_of(victim) in whole]
+        for victim in (each for each in siblings if each not in chosen):
+            trial.evict(victim)
+        return prune(trial, siblings + [victim for victim in chosen if victim not in siblings])
 
     def _is_paused(self, victim: Victim) -> bool:
         return any(holding.id in self._pauses.paused for holding in victim.jobs)
@@ -143,7 +178,7 @@ class Candidates:
         return Victim(jobs, machine.minus(machine.join(offers), barred), firm, lost, lends)
 
     def _trimmed(self, victims: list[Victim], barred: Placement) -> list[Victim]:
-        """`_ripe` offers whole placements, which is right unless something is lent or promised."""
+        """`ripe` offers whole placements, which is right unless something is lent or promised."""
         if not barred and not self._books.borrowed:
             return victims
         return [
@@ -157,7 +192,10 @@ class Candidates:
             return self._victim(victim.jobs, True, barred, victim.firm)
         return victim
 
-    def _ripe(self, group: Group, allowed: BitMap, time: float) -> list[Victim]:
+    def ripe(
+        self, group: Group, allowed: BitMap, time: float, first: Container[int] | None = ()
+    ) -> list[Victim]:
+        """Members in `first` count as above their gang's minimum before the youngest do. None: all."""
         pauses = self._pauses
         everywhere = len(allowed) == len(self._books.machine.ranks)
         busy = pauses.leaving.keys() | {
@@ -177,10 +215,12 @@ class Candidates:
         claimant = group.gang if isinstance(group, GangGroup) else None
         for key, ripe in members.items():
             if key != claimant and group.id not in self._gangs.all[key].waiting:
-                victims += self._of_gang(self._gangs.all[key], ripe, allowed)
+                victims += self._of_gang(self._gangs.all[key], ripe, allowed, first)
         return victims
 
-    def _of_gang(self, gang: Gang, ripe: dict[int, float], allowed: BitMap) -> list[Victim]:
+    def _of_gang(
+        self, gang: Gang, ripe: dict[int, float], allowed: BitMap, first: Container[int] | None
+    ) -> list[Victim]:
         """Members above the minimum one by one, and the minimum as one, if all of the gang may go."""
         staying = {
             job: each
@@ -192,13 +232,15 @@ class Candidates:
         everyone = len(ripe) == len(staying)
         victims = []
         useful = [job for job in ripe if staying[job].placement.touches(allowed)]
-        for job in sorted(useful, key=lambda job: (ripe[job], -job)):
+        surplus, step = len(staying) - gang.terms.min, 0 if first is None else 1
+        for job in sorted(useful, key=lambda job: (job not in (first or ()), ripe[job], -job)):
             holding = staying[job]
             assert holding.ask
-            if len(staying) > gang.terms.min and by_role[holding.ask.role] > 0:
-                by_role[holding.ask.role] -= 1
+            if surplus > 0 and by_role[holding.ask.role] > 0:
+                surplus -= step
+                by_role[holding.ask.role] -= step
                 victims.append(Victim((staying.pop(job),), holding.placement, 0, ripe[job]))
-        if everyone and useful:
+        if everyone and useful and staying:
             offer = self._books.machine.join(each.placement for each in staying.values())
             victims.append(
                 Victim(tuple(staying.values()), offer, len(staying), sum(ripe[job] for job in staying))

@@ -9,9 +9,12 @@ from fluxsched.core.books import Books
 from fluxsched.core.changes import Changes
 from fluxsched.core.decisions import Decision, Refused, Remember
 from fluxsched.core.events import Event, Inventory
+from fluxsched.core.gang import GangGroup
 from fluxsched.core.invariants import check_books
+from fluxsched.core.lane import Group
 from fluxsched.core.lifecycle import Lifecycle
 from fluxsched.core.machine import Machine
+from fluxsched.core.matcher import Fit
 from fluxsched.core.orders import load_order
 from fluxsched.core.search import Budget
 from fluxsched.core.settings import Settings
@@ -20,7 +23,8 @@ from fluxsched.core.swift import Swift
 from fluxsched.formats.errors import FluxschedError, quoted
 
 _TURN_STEPS = 1500  # a step is a few microseconds
-_RECOVERY_WAIT = 0.5  # seconds for the rest of a half-granted gang to be asked for again
+_ROUND_STEPS = 12
+_RECOVERY_WAIT = 0.5  # seconds for a claimant, or the rest of a half-granted gang, to be asked for again
 
 
 class Core:
@@ -91,15 +95,24 @@ class Core:
             if preemption.active:
                 preemption.collect(start)
                 preemption.seek(budget, start, planned=False)
-            if not planner.run(now, budget, start):
-                break
-            if preemption.active:
-                preemption.seek(budget, start, planned=True)
-                preemption.resume()
-            if not gangs.marked and planner.idle:
-                return max(now, min(planner.wake_at, gangs.wake_at, preemption.wake_at))
-            budget.steps -= 1
+            if planner.run(now, budget, self._start_in_turn):
+                if preemption.active:
+                    preemption.seek(budget, start, planned=True)
+                    preemption.resume()
+                if not gangs.marked and planner.idle:
+                    return max(now, min(planner.wake_at, gangs.wake_at, preemption.wake_at))
+            budget.steps -= _ROUND_STEPS
         return now
+
+    def _start_in_turn(self, group: Group, fit: Fit, in_order: bool) -> None:
+        """A gang's further members, and jobs that could preempt, have their turn before later jobs."""
+        self._jobs.start(group, fit, in_order)
+        grows = isinstance(group, GangGroup) and bool(self.gangs.all[group.gang].waiting)
+        if grows:
+            self.preemption.notice(more_room=False)
+        self.books.planner.halted = (
+            self.preemption.active and self.preemption.next_after(group, in_order)
+        ) or grows
 
     def _submit(self, event: events.Submit) -> None:
         books = self.books

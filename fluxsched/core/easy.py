@@ -14,12 +14,11 @@ from fluxsched.core.lane import URGENT, Group, Key
 from fluxsched.core.matcher import Fit
 from fluxsched.core.queue import Pool, Queue
 from fluxsched.core.rule import Rule
-from fluxsched.core.search import Budget
+from fluxsched.core.search import UNBOUNDED, Budget
 from fluxsched.core.view import View
 from fluxsched.core.witness import Booking, Shadows, Verdict, allowed_at, fit_now, still_works, thrifty
 
 _PLACED_STEPS = 8
-_UNBOUNDED = 2**62
 
 
 class Easy(Rule):
@@ -62,7 +61,8 @@ class Easy(Rule):
             return verdict
         free = board.free_units(self.queue.currencies)
         if free is None:
-            return self._squeeze(key, pool, now, budget)
+            verdict = self._squeeze(key, pool, now, budget)
+            return self._heed(key, pool, verdict, now, budget) if self.foresee else verdict
         head, units = pool.fronts[0][5], group.shape.price[1]
         if units > free:
             return None
@@ -72,7 +72,29 @@ class Easy(Rule):
                 start, spare = self._count(head.shape.price[1], free, now)
             if units > spare and now + group.duration > start:
                 return start - now
-        return fit_now(board, group, pool, now)
+        verdict = fit_now(board, group, pool, now)
+        return self._heed(key, pool, verdict, now, budget) if self.foresee else verdict
+
+    def _foreseen(self, key: Key, heads: list[tuple[Key, Pool]], now: float) -> list[Booking]:
+        """The reservations of the heads that will preempt before the group would end."""
+        group, foresee = key[5], self.foresee
+        found = (
+            foresee(head[5], pool)
+            for head, pool in heads
+            if foresee and head < key and self._protects(head[5], group)
+        )
+        return [each for each in found if each and each.start < now + group.duration]
+
+    def _heed(self, key: Key, pool: Pool, verdict: Verdict, now: float, budget: Budget) -> Verdict:
+        """Keep a backfilled job off the room that a head will take by preempting."""
+        if not isinstance(verdict, list):
+            return verdict
+        machine, heads = self.board.machine, self.queue.heads(pool.usable)
+        foreseen, taken = self._foreseen(key, heads, now), machine.join(verdict)
+        if not any(machine.common(each.witness, taken) for each in foreseen):
+            return verdict
+        at_stake = [self._with_witness(each) for each in self._at_stake(key, heads, now, budget)]
+        return fit_now(self.board, key[5], pool, now, foreseen + at_stake)
 
     def _count(self, wanted: int, free: int, now: float) -> tuple[float, int]:
         """When `wanted` units are free, and how many more are free then."""
@@ -86,8 +108,9 @@ class Easy(Rule):
         return start, free - wanted
 
     def protected(self, key: Key, pool: Pool, now: float) -> list[Booking] | None:
-        at_stake = self._at_stake(key, self.queue.heads(pool.usable), now, Budget(_UNBOUNDED))
-        return [self._with_witness(each) for each in at_stake]
+        heads = self.queue.heads(pool.usable)
+        at_stake = self._at_stake(key, heads, now, Budget(UNBOUNDED))
+        return [self._with_witness(each) for each in at_stake] + self._foreseen(key, heads, now)
 
     def _at_stake(self, key: Key, heads: list[tuple[Key, Pool]], now: float, budget: Budget) -> list[Booking]:
         """The reservations of these heads that a group could delay."""

@@ -1,6 +1,7 @@
 """One gang's members, counted so that no question about it has to visit them."""
 
 from collections import Counter
+from itertools import islice
 from math import inf
 
 from msgspec import field
@@ -109,6 +110,27 @@ class Gang:
         usable = self._usable()
         return usable.total() >= self.terms.min and all(
             usable[role.name] >= role.min for role in self.terms.roles
+        )
+
+    def further(self, most: int) -> list[Job]:
+        """Up to `most` of the waiting members that could join once the oldest have made up the minimum."""
+        least = {role.name: role.min for role in self.terms.roles}
+        missing = self.terms.min - sum(least.values())
+        beyond = [
+            job
+            for role, parked in self.parked.items()
+            for job in islice(
+                islice(parked.values(), self._most(role)),
+                least.get(role, 0),
+                least.get(role, 0) + missing + most,
+            )
+        ]
+        return sorted(beyond, key=Job.key)[missing : missing + most]
+
+    def suffices(self, members: list[Holding]) -> bool:
+        roles = Counter(each.ask.role for each in members if each.ask)
+        return len(members) >= self.terms.min and all(
+            roles[role.name] >= role.min for role in self.terms.roles
         )
 
     def shortfall(self) -> str:

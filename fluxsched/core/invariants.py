@@ -1,9 +1,10 @@
 """What must be true of the books between any two events."""
 
 from fluxsched.core.books import Books
+from fluxsched.core.claim import holder_of
 from fluxsched.core.gangs import Gangs
 from fluxsched.core.placement import NOTHING
-from fluxsched.core.preemption import Preemption, holder_of
+from fluxsched.core.preemption import Preemption
 from fluxsched.core.view import View
 
 

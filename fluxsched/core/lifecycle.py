@@ -80,6 +80,7 @@ class Lifecycle:
                 self.preemption.candidates.drop(job_id)
                 holding.priority = priority
                 self.preemption.granted(holding)
+                books.planner.loosen()
             elif (job := books.waiting.get(job_id)) and self.preemption.claim_of(job):
                 job.priority = priority
             elif job and job.priority != priority:
@@ -110,11 +111,13 @@ class Lifecycle:
         placement = holding.placement
         if ranks is not None and (kept := placement.on(placement.ranks - ranks)):
             if placement.touches(ranks):
-                holding.ending = True
+                if not holding.ending:
+                    holding.ending, holding.gone_by = True, books.now + books.settings.overdue_grace
+                    self.preemption.pauses.freeing[job_id] = holding.gone_by
                 books.shrink_to(holding, kept)
         else:
             books.end(holding)
-            if self.preemption.active:
+            if self.preemption.active or holding.ending:
                 self.preemption.ended(job_id)
             if holding.ask and holding.ask.gang:
                 self.gangs.ended(holding, placement)
@@ -122,7 +125,7 @@ class Lifecycle:
             self.gangs.mark_floors()
 
     def recover(self, restored: list[Restore], notes: dict[str, Any]) -> bool:
-        """Takes what it uses out of `notes`. Returns whether some gang runs short of members."""
+        """Takes what it uses out of `notes`. Returns whether room should wait for a gang or a claimant."""
         for holding in recovery.restore(self.books, restored, notes):
             if holding.ask and holding.ask.gang:
                 self.gangs.restore(holding)
@@ -132,4 +135,6 @@ class Lifecycle:
             self.gangs.floors.recall(gang, notes)
             gang.ending = all(job in self.preemption.pauses.leaving for job in gang.running)
             gang.recovering = bool(gang.gaps())
-        return any(gang.recovering for gang in self.gangs.all.values())
+        return bool(self.preemption.pauses.leaving) or any(
+            gang.recovering for gang in self.gangs.all.values()
+        )

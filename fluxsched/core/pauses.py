@@ -3,6 +3,7 @@
 Each step is stored before its signal is sent, and a restart signals again, so no job stays stopped for ever.
 """
 
+from collections.abc import Callable
 from math import inf
 from typing import Any, Literal
 
@@ -26,18 +27,25 @@ class Leaving(Struct, array_like=True):
     deadline: float = inf  # the end of a hibernating job's grace time
 
 
+def _party(holding: Holding) -> object:
+    """What jobs that resume together have in common."""
+    gang = holding.ask and holding.ask.gang
+    return (holding.user, gang.name) if gang else holding.id
+
+
 class Pauses:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, books: Books, failed: Callable[[Holding], None]) -> None:
+        self._books, self._failed = books, failed
         self.paused: dict[int, Paused] = {}
         self.leaving: dict[int, Leaving] = {}
+        self.freeing: dict[int, float] = {}  # jobs that end by themselves, node by node: by when
 
     @property
     def wake_at(self) -> float:
         deadlines = [each.deadline for each in self.paused.values()] + [
             each.deadline for each in self.leaving.values()
         ]
-        return min(deadlines, default=inf)
+        return min([*deadlines, *self.freeing.values()], default=inf)
 
     def state(self, job: int) -> Literal["running", "pausing", "paused", "resuming"]:
         if job in self.paused:
@@ -127,17 +135,21 @@ class Pauses:
         if paused.note or self._books.lent(job):
             note = f"{paused.note or 'its cores are lent'}, and could not be paused"
             self.evict(self._books.running[job], note, may_hibernate=False)
+            self._failed(self._books.running[job])
         else:
             self._signal(job, "resuming", "")
 
     def ended(self, job: int) -> None:
         self._unpause(job)
+        self.freeing.pop(job, None)
         if self.leaving.pop(job, None):
             self._books.out.append(Remember(f"leave/{job}", None))
 
     def check_deadlines(self) -> None:
         books = self._books
         for job, paused in list(self.paused.items()):
+            if job not in self.paused:
+                continue  # it went with a member of its gang
             if paused.deadline <= books.now and paused.state == "pausing":
                 self._give_up(job, paused)
             elif paused.deadline <= books.now:
@@ -155,9 +167,7 @@ class Pauses:
         parties: dict[object, list[int]] = {}
         for job, paused in self.paused.items():
             if paused.state != "resuming" and not paused.by_hand:
-                holding = books.running[job]
-                gang = holding.ask and holding.ask.gang
-                parties.setdefault((holding.user, gang.name) if gang else job, []).append(job)
+                parties.setdefault(_party(books.running[job]), []).append(job)
         for jobs in parties.values():
             if not any(
                 job in lenders or books.machine.common(self.lendable(books.running[job]), wanted)
@@ -169,6 +179,7 @@ class Pauses:
     def recall(self, notes: dict[str, Any]) -> None:
         """Takes the notes of running jobs out of `notes`."""
         books = self._books
+        lending = {_party(books.running[job]) for loans in books.borrowed.values() for job in loans}
         for key in sorted(notes):
             kind, _, number = key.partition("/")
             if kind not in ("leave", "pause") or (holding := books.running.get(int(number))) is None:
@@ -179,5 +190,5 @@ class Pauses:
                     self.paused[holding.id] = Paused("paused", inf, "")
                 self.evict(holding, note["note"], note["hibernates"])
             elif holding.id not in self.leaving:
-                stays = note["by_hand"] or books.lent(holding.id)
+                stays = note["by_hand"] or _party(holding) in lending
                 self._signal(holding.id, "pausing" if stays else "resuming", note["note"], note["by_hand"])

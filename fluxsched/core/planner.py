@@ -15,7 +15,7 @@ from fluxsched.core.placement import Placement
 from fluxsched.core.prices import NO_PRICE, Price
 from fluxsched.core.queue import Pool, Queue
 from fluxsched.core.rule import Rule
-from fluxsched.core.search import Budget, OutOfSteps
+from fluxsched.core.search import UNBOUNDED, Budget, OutOfSteps
 from fluxsched.core.settings import Settings
 
 Start = Callable[[Group, Fit, bool], None]
@@ -39,6 +39,7 @@ class Planner:
         self._plans_all = settings.policy == "conservative"
         self._work: list[Ticket] = []
         self._held: dict[Lane, None] = {}  # they fit, but the policy keeps them back
+        self.halted = False  # set while a group starts, to end the run there
         self._aging: list[tuple[float, int, Group]] = []
 
     @property
@@ -201,14 +202,23 @@ class Planner:
                 group.tier, group.rank = URGENT, 0.0
                 self.add(group)
 
+    def would_start(self, key: Key, pool: Pool, now: float) -> bool:
+        """For a group that fits as things are: whether the policy may let it go next."""
+        if self._plans_all or self.queue.leads(key, pool):
+            return True
+        return isinstance(self.rule.admit(key, pool, False, now, Budget(UNBOUNDED)), list)
+
     def run(self, now: float, budget: Budget, start: Start) -> bool:
-        """Returns whether it finished within the budget. If not, call it again."""
+        """Returns whether it finished, within the budget and without a halt. If not, call it again."""
         rule, queue, work, view = self.rule, self.queue, self._work, self.board.view
+        self.halted = False
         try:
             if self._plans_all:
                 for key, fit in rule.tend(now, budget):
                     self.remove(key[5], key)
                     start(key[5], fit, not rule.bookings)
+                    if self.halted:
+                        return False
             while work:
                 if budget.steps <= 0:
                     return False
@@ -243,6 +253,8 @@ class Planner:
                     budget.steps -= _START_STEPS + (len(verdict[0].shares) >> 1) + len(verdict)
                     self.remove(group, key)
                     start(group, verdict, leading and not self._plans_all)
+                    if self.halted:
+                        return False
                 else:
                     self._keep_back(lane, min(verdict, nextafter(group.duration, 0)), key is ticket)
         except OutOfSteps:

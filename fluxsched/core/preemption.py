@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from math import inf
+from math import inf, nextafter
 
-from msgspec import Struct
 from pyroaring import BitMap
 
 from fluxsched.core.books import Books, Holding
 from fluxsched.core.candidates import Candidates
+from fluxsched.core.claim import Claim, holder_of
+from fluxsched.core.foresight import Foresight
 from fluxsched.core.gangs import Gangs
-from fluxsched.core.lane import Group, Key
+from fluxsched.core.lane import Group, Key, Lane
 from fluxsched.core.machine import union
 from fluxsched.core.matcher import Fit
 from fluxsched.core.pauses import Pauses
@@ -22,29 +23,18 @@ from fluxsched.core.witness import Booking, allowed_at, hidden
 Start = Callable[[Group, Fit, bool, dict[int, Placement] | None], None]
 
 
-class Claim(Struct):
-    group: Group
-    fit: Fit
-    target: Placement
-    victims: list[int]
-    since: float
-
-
-def holder_of(group: int) -> int:
-    """The id under which a claim's room is held."""
-    return -2 * group - 1
-
-
 class Preemption:
     def __init__(self, books: Books, gangs: Gangs) -> None:
         self._books, self._gangs = books, gangs
-        self.pauses = Pauses(books)
+        self.pauses = Pauses(books, self._not_paused)
         self.candidates = Candidates(books, gangs, self.pauses)
         self.claims: dict[int, Claim] = {}
+        self.foresight = Foresight(books, self.candidates, self.pauses, self.claims)
         self._stale = False  # something has happened that may let a group preempt
+        self._again = False  # jobs have started, so the heads may be others: look again after this round
         self._hopeless: set[Group] = set()  # searched for in vain since there was last more room
         self._ripening: list[tuple[float, int]] = []
-        self._hopefuls: list[Key] = []  # the last first
+        self._hopefuls: list[Key] = []  # a heap
 
     @property
     def active(self) -> bool:
@@ -54,14 +44,20 @@ class Preemption:
     def wake_at(self) -> float:
         if not self.active:
             return inf
-        if self._stale or self._hopefuls:
+        if self._seeking:
             return -inf
         return min(self.pauses.wake_at, self._ripening[0][0] if self._ripening else inf)
+
+    @property
+    def _seeking(self) -> bool:
+        return self._stale or self._again or bool(self._hopefuls)
 
     def notice(self, more_room: bool) -> None:
         self._stale = True
         if more_room and self._hopeless:
             self._hopeless.clear()
+        if more_room and self.foresight.known:
+            self.foresight.known.clear()
 
     def claim_of(self, group: Group) -> Claim | None:
         claim = self.claims.get(group.id)
@@ -69,16 +65,46 @@ class Preemption:
 
     def granted(self, holding: Holding) -> None:
         ripe_at = self.candidates.add(holding)
-        self.notice(more_room=False)
+        self._again = True
+        if ripe_at < inf:
+            self._books.planner.rule.foresee = self.foresight.booking
         if self._books.now < ripe_at < inf:
             if len(self._ripening) > 2 * len(self.candidates.all) + 64:
                 self._ripening = [entry for entry in self._ripening if entry[1] in self.candidates.all]
                 heapify(self._ripening)
             heappush(self._ripening, (ripe_at, holding.id))
 
+    def next_after(self, group: Group, in_order: bool) -> bool:
+        """The planner has started a group. Returns whether any that could preempt is still to be seen."""
+        self._again = True
+        if in_order:
+            self.foresight.known.clear()
+        self._hope_for(self._books.planner.queue.lanes[group.shape].first)
+        return bool(self._hopefuls)
+
+    def _hope_for(self, key: Key | None) -> None:
+        if key and -key[0] > self.candidates.lowest_priority:
+            heappush(self._hopefuls, key)
+
     def ended(self, job: int) -> None:
         self.candidates.drop(job)
         self.pauses.ended(job)
+        if not self.candidates.all:
+            self._books.planner.rule.foresee = None
+
+    def _not_paused(self, holding: Holding) -> None:
+        """A job is ended because its pause failed. If its gang needs it, the gang's other victims go too."""
+        gang, pauses = self._gangs.of(holding), self.pauses
+        self.notice(more_room=True)
+        if gang is None:
+            return
+        staying = [each for job, each in gang.running.items() if job not in pauses.leaving]
+        if not gang.suffices(staying):
+            for each in staying:
+                if each.id in pauses.paused and pauses.paused[each.id].note:
+                    pauses.evict(each, pauses.leaving[holding.id].note, may_hibernate=False)
+            gang.ending = all(job in pauses.leaving for job in gang.running)
+            self._gangs.mark(gang)
 
     def drop_claim(self, group: Group) -> None:
         del self.claims[group.id]
@@ -98,6 +124,9 @@ class Preemption:
     def keep(self) -> None:
         """Keep what has come free for its claimant, before anybody else can take it."""
         self.pauses.check_deadlines()
+        for job in [job for job, gone_by in self.pauses.freeing.items() if gone_by <= self._books.now]:
+            del self.pauses.freeing[job]  # a node of it is stuck, and is no longer waited for
+            self.notice(more_room=True)
         for claim in self.claims.values():
             self._keep(claim)
 
@@ -141,9 +170,8 @@ class Preemption:
         """Whether a job that is still giving way has some of what is missing."""
         pausing = [job for job, each in self.pauses.paused.items() if each.state == "pausing"]
         ranks = missing.ranks
-        return any(
-            self._books.running[job].placement.touches(ranks) for job in [*self.pauses.leaving, *pausing]
-        )
+        going = [*self.pauses.leaving, *self.pauses.freeing, *pausing]
+        return any(self._books.running[job].placement.touches(ranks) for job in going)
 
     def requeue_all(self) -> None:
         """The machine has changed. Each claimant claims again, counting the victims already going."""
@@ -174,29 +202,46 @@ class Preemption:
         while self._ripening and self._ripening[0][0] <= books.now:
             if heappop(self._ripening)[1] in self.candidates.all:
                 self.notice(more_room=True)
-        queue = books.planner.queue
-        if self._stale:
-            lowest = self.candidates.lowest_priority
-            self._hopefuls = sorted(queue.fronts(lowest), reverse=True)
-            self._stale = False
+        planner, queue = books.planner, books.planner.queue
+        if self._stale or (self._again and planned and not self._hopefuls):
+            self._hopefuls = sorted(queue.fronts(self.candidates.lowest_priority))
+            self._stale = self._again = False
         while self._hopefuls and budget.steps > 0:
-            group = self._hopefuls[-1][5]
-            if group.queued and group not in self._hopeless and not (lane := queue.lanes[group.shape]).aside:
-                if not planned and group.shape.attempt(
-                    books.board.view, allowed_at(books.board, group, lane.pool, books.now)
+            key = self._hopefuls[0]
+            group, shorter = key[5], None
+            if group.queued and not (lane := queue.lanes[group.shape]).aside:
+                allowed = allowed_at(books.board, group, lane.pool, books.now)
+                hopeless = group in self._hopeless
+                if (
+                    not planned
+                    and not hopeless
+                    and group.shape.attempt(books.board.view, allowed)
+                    and planner.would_start(key, lane.pool, books.now)
                 ):
                     return
-                budget.steps -= 1
-                if self.candidates.could_make_room(group, lane.pool.usable):
+                budget.steps -= not hopeless
+                if hopeless:
+                    shorter = self._shorter(group, lane, [])
+                elif self.candidates.could_make_room(group, lane.pool.usable):
                     budget.steps -= 8 + len(self.candidates.all) // 4
-                    protected = books.planner.rule.protected(group.key(), lane.pool, books.now)
-                    if protected is None and not planned:
+                    protected = planner.rule.protected(group.key(), lane.pool, books.now)
+                    if protected is None and not planned and not planner.rule.idle():
                         return
                     if protected is not None and (found := self.find(group, protected, books.now)):
                         self._claim(group, *found, start)
-                    elif protected == []:
-                        self._hopeless.add(group)
-            self._hopefuls.pop()
+                    elif protected is not None:
+                        shorter = self._shorter(group, lane, protected)
+                        if not protected:
+                            self._hopeless.add(group)
+            heappop(self._hopefuls)
+            self._hope_for(shorter)
+
+    def _shorter(self, group: Group, lane: Lane, protected: list[Booking]) -> Key | None:
+        """The first job of the same shape that would end before one of the reservations in its way."""
+        now, calendar = self._books.now, self._books.board.calendar
+        starts = [each.start for each in calendar.barring(now, now + group.duration, group.shape.guest)]
+        limit = max([*starts, *(each.start for each in protected)], default=now) - now
+        return lane.first_within(min(limit, nextafter(group.duration, 0))) if limit > 0 else None
 
     def find(self, group: Group, protected: list[Booking], time: float) -> tuple[list[Victim], Fit] | None:
         """Only reads."""
@@ -239,5 +284,5 @@ class Preemption:
         self._collect(claim, start)
 
     def resume(self) -> None:
-        if self.pauses.paused and not self._stale and not self._hopefuls:
+        if self.pauses.paused and not self._seeking:
             self.pauses.resume(self._wanted())

@@ -1,7 +1,5 @@
 """Why a job waits, in one line. The lines avoid numbers that change, so that few have to be sent again."""
 
-from bisect import bisect_left
-
 from fluxsched.core.books import Job
 from fluxsched.core.core import Core
 from fluxsched.core.denial import describe
@@ -48,9 +46,9 @@ def reason(core: Core, group: Group, now: float) -> str:
     books, shape = core.books, group.shape
     if claim := core.preemption.claim_of(group):
         going = [job for job in claim.victims if job in books.running]
-        return (
-            f"waiting for {counted(len(going), 'preempted job') if going else 'preempted jobs'} to give way"
-        )
+        if not going:
+            return "waiting for jobs that are ending or preempted to give way"
+        return f"waiting for {counted(len(going), 'preempted job')} to give way"
     lane = books.planner.queue.lanes[shape]
     if lane.aside:
         return DOWN
@@ -67,17 +65,3 @@ def reason(core: Core, group: Group, now: float) -> str:
         return f"{needs}; the free nodes are reserved before it would end, by the reservation {quoted(name)}"
     whom = "other jobs" if books.settings.policy == "conservative" else "a job ahead of it"
     return f"{needs}; what is free is reserved for {whom}"
-
-
-def preemption_time(core: Core, group: Group, now: float) -> float | None:
-    """When the jobs that it could displace will have run long enough, if that will ever make room."""
-    preemption = core.preemption
-    lower = [
-        each.ripe_at for each in preemption.candidates.all.values() if each.holding.priority < group.priority
-    ]
-    times = sorted({time for time in lower if time > now})
-    if not times or not group.queued or not preemption.find(group, [], times[-1]):
-        return None
-    return times[
-        bisect_left(times, True, hi=len(times) - 1, key=lambda time: bool(preemption.find(group, [], time)))
-    ]

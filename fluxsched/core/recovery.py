@@ -4,6 +4,7 @@ from typing import Any
 
 from fluxsched.core.books import Books, Holding
 from fluxsched.core.events import Restore
+from fluxsched.core.lane import FOREVER
 from fluxsched.core.placement import Placement
 
 
@@ -29,7 +30,10 @@ def restore(books: Books, events: list[Restore], notes: dict[str, Any]) -> list[
             _settle_overlap(books, holding)
         books.running[event.id] = holding
         if booked := books.booked(holding):
-            books.planner.hold(event.id, books.planned_end(holding), booked, books.price(event.id, booked))
+            end = books.planned_end(holding)
+            if end == FOREVER:  # it may have been backfilled, so a head must not count on its room
+                end += event.start
+            books.planner.hold(event.id, end, booked, books.price(event.id, booked))
         holdings.append(holding)
     books.planner.rule.disturb()
     return holdings

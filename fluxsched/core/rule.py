@@ -1,6 +1,6 @@
 """A policy's rule for who may start now. The plain rule is first come, first served."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import inf
 
 from fluxsched.core.board import Board, Tenure
@@ -17,6 +17,7 @@ class Rule:
         self.queue = queue
         self.bookings: dict[int, Booking] = {}  # by group id
         self.wake_at = inf
+        self.foresee: Callable[[Group, Pool], Booking | None] | None = None  # a head's start by preemption
         self.listens = False  # whether it wants `follow` and `moved`
         self.settled = False  # whether it has itself dealt with every waiting group
 

@@ -15,6 +15,8 @@ from fluxsched.core.need import Need
 from fluxsched.core.placement import Placement, Share
 from fluxsched.core.view import View
 
+UNBOUNDED = 2**62
+
 Counts = tuple[int, ...]
 _State = tuple[int, int, int, Counts]  # class, pattern, nodes left in the class, units still to place
 

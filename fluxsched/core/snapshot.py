@@ -10,6 +10,7 @@ from pyroaring import BitMap
 from fluxsched.core.board import Tenure
 from fluxsched.core.books import Holding, Job
 from fluxsched.core.calendar import Calendar, Reservation
+from fluxsched.core.claim import Claim, holder_of
 from fluxsched.core.events import Inventory, Restore
 from fluxsched.core.gang import GangGroup
 from fluxsched.core.lane import FOREVER, NORMAL, URGENT, Group
@@ -17,7 +18,6 @@ from fluxsched.core.lifecycle import Lifecycle
 from fluxsched.core.matcher import Fit
 from fluxsched.core.pauses import Leaving, Paused
 from fluxsched.core.placement import Placement
-from fluxsched.core.preemption import Claim, holder_of
 from fluxsched.core.settings import Settings
 from fluxsched.core.witness import Booking
 from fluxsched.formats.request import Ask
@@ -138,6 +138,8 @@ def load_snapshot(snapshot: Snapshot, jobs: Lifecycle) -> None:
     for holding in map(copy, snapshot.running):
         books.running[holding.id] = holding
         preemption.granted(holding)
+        if holding.gone_by > books.now:
+            preemption.pauses.freeing[holding.id] = holding.gone_by
         if holding.ask and holding.ask.gang:
             gangs.restore(holding)
     for end, holder, placement in snapshot.tenures:

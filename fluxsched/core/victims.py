@@ -34,7 +34,7 @@ class Victim(Struct, gc=False, eq=False):
     lends: bool = False  # by a pause
 
 
-def _cost(victims: Sequence[Victim]) -> tuple[int, int, float]:
+def cost_of(victims: Sequence[Victim]) -> tuple[int, int, float]:
     return sum(v.firm for v in victims), sum(len(v.jobs) for v in victims), sum(v.lost for v in victims)
 
 
@@ -103,11 +103,11 @@ def choose(trial: Trial, candidates: list[Victim], steps: int) -> list[Victim] |
     _restore(trial, best)
     if not trial.shape.size.whole and (other := _greedy(trial, _by_size(trial, candidates))) is not None:
         _restore(trial, other)
-        best = min(best, other, key=_cost)
+        best = min(best, other, key=cost_of)
     best = _improve(trial, candidates, best, steps // 4)
     for victim in best:
         trial.evict(victim)
-    return _prune(trial, best)
+    return prune(trial, best)
 
 
 def _restore(trial: Trial, victims: Sequence[Victim]) -> None:
@@ -121,13 +121,13 @@ def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
         trial.evict(victim)
         if count >= next_try or count == len(ordered):
             if trial.fits():
-                return _prune(trial, ordered[:count])
+                return prune(trial, ordered[:count])
             next_try = count + (1 if trial.shape.only else 1 + count // 8)
     _restore(trial, ordered)
     return None
 
 
-def _prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
+def prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
     """Spare each victim that is not needed, the least wanted first."""
     needed = []
     for victim in reversed(victims):
@@ -141,7 +141,7 @@ def _prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
 
 
 def _improve(trial: Trial, candidates: list[Victim], best: list[Victim], steps: int) -> list[Victim]:
-    cost = _cost(best)
+    cost = cost_of(best)
     if len(candidates) > steps:
         if len(best) > 2:
             return best
@@ -152,11 +152,11 @@ def _improve(trial: Trial, candidates: list[Victim], best: list[Victim], steps: 
         if (steps := steps - comb(len(candidates), size)) < 0:
             break
         for victims in combinations(candidates, size):
-            if _cost(victims) < cost:
+            if cost_of(victims) < cost:
                 for victim in victims:
                     trial.evict(victim)
                 if trial.fits():
-                    best, cost = list(victims), _cost(victims)
+                    best, cost = list(victims), cost_of(victims)
                 _restore(trial, victims)
     return best
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.annotations import claim_time, estimates, shown_time
+from fluxsched.core.annotations import claim_time, shown_time
 from fluxsched.core.books import Job
 from fluxsched.core.core import Core
 from fluxsched.core.denial import describe
@@ -17,14 +17,13 @@ from fluxsched.core.need import leaves
 from fluxsched.core.placement import Placement
 from fluxsched.core.planner import Planner
 from fluxsched.core.reasons import group_of, plain_reason, reason
-from fluxsched.core.search import Budget
+from fluxsched.core.search import UNBOUNDED, Budget
 from fluxsched.core.shape import JobShape, Shape
 from fluxsched.core.witness import hidden
 from fluxsched.formats.count import Count
 from fluxsched.formats.request import Ask
 
 MOST_BLOCKERS = 20
-_UNBOUNDED = 2**62
 _MARGIN = 0.02  # of a variant's time limit, for the time that it takes to submit it
 _LEAST_MARGIN = 5.0
 
@@ -79,14 +78,13 @@ def explain_wait(core: Core, job: Job, now: float) -> Slices[Account]:
     keys = queue.first(depth)
     beyond = [key for key in queue.fronts() if key > keys[-1]] if keys else []
     planner = yield from fork(books, keys + beyond)
+    if core.preemption.candidates.all:
+        planner.rule.foresee = core.preemption.foresight.reader()
     account = Account(text, needs, _count_nodes(core, group.shape, group, now, planner))
     if not aside:
-        starts = yield from forecast(books, keys, now, until=group.id)
+        starts = yield from forecast(core, keys, now, until=group.id)
         account.running, account.ahead = _blockers(core, group, starts)
         account.t_estimate = shown_time(core, starts.get(group.id))
-        if core.preemption.candidates.all:
-            lined_up = yield from estimates(core, now)
-            account.t_estimate = next((time for each, time in lined_up if each is group), account.t_estimate)
     if not job.ask.gang:
         account.largest, account.longest = yield from _variants(core, planner, job, now)
     return account
@@ -130,8 +128,8 @@ def _blockers(core: Core, group: Group, starts: dict[int, Start]) -> tuple[list[
         if len(running) == MOST_BLOCKERS:
             break
         if (
-            end <= own.time
-            and holder >= 0
+            holder >= 0
+            and (end <= own.time or holder in own.victims)
             and placement.touches(ranks)
             and core.machine.common(placement, place)
         ):
@@ -167,7 +165,7 @@ def _variants(
         lane, key = planner.queue.lanes[shape], probe.key()
         fits = not lane.aside and shape.may_fit(planner.board.view, lane.pool.usable)
         leading = fits and planner.queue.leads(key, lane.pool)
-        verdict = fits and planner.rule.admit(key, lane.pool, leading, now, Budget(_UNBOUNDED))
+        verdict = fits and planner.rule.admit(key, lane.pool, leading, now, Budget(UNBOUNDED))
         planner.remove(probe)
         planner.rule.adopt(promises)
         return isinstance(verdict, list)

@@ -181,3 +181,15 @@ def test_a_shrink_denies_a_waiting_gang_that_no_longer_fits():
     world.tell(e.Prioritize([(jobs[2].id, 99)]))
     world.update(down="3", shrink="3")
     assert states(jobs) == ["denied"] * 4
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "easy", "sjbf"])
+def test_members_above_the_minimum_keep_their_place_in_line(policy):
+    world = World(machine(("0-3", "0-7")), policy=policy)
+    old = world.run(nodes(4), 1000)
+    members = [world.submit(nodes(1), 500, sched={"gang": {"name": "a", "min": 2}}) for _ in range(4)]
+    later = world.submit(nodes(2))
+    world.annotate()
+    assert [job.estimate - old.expiration for job in (*members, later)] == [0, 0, 0, 0, 500]
+    world.free(old)
+    assert world.batches[-1] == members

@@ -273,3 +273,21 @@ def test_a_clash_is_refused_with_its_cause(event, cause):
     with pytest.raises(Refused, match=cause):
         world.tell(event)
     assert list(world.core.books.board.calendar.reservations) == ["old"]
+
+
+def test_a_restart_lets_no_more_jobs_without_a_limit_pass_a_head():
+    world = World(machine(("0-3", "0-7")))
+    old = world.run(nodes(2), 0)
+    world.advance(1)
+    head, spare, late = (world.submit(nodes(count), 0) for count in (3, 1, 1))
+    world.restart()
+    assert (spare.state, late.state) == ("running", "waiting")
+    world.free(old)
+    assert head.state == "running"
+
+
+def test_no_estimate_lies_beyond_the_end_of_the_instance():
+    world = World(machine(("0-3", "0-7"), expiration=START + 1800))
+    old, job = world.run(nodes(4), 9000), world.submit(nodes(4))
+    world.annotate()
+    assert job.estimate == old.expiration == START + 1800

@@ -106,6 +106,7 @@ def test_what_is_already_being_freed_counts():
     big, small = weak(world, nodes(3)), weak(world, nodes(1))
     jobs = [world.submit(nodes(2)), world.submit(nodes(1))]
     world.restart()
+    world.advance(1)
     assert evicted(world) == [big] and not small.orders
     world.free(big)
     assert [job.state for job in jobs] == ["running"] * 2
@@ -237,3 +238,139 @@ def test_a_member_whose_gang_has_ended_loses_its_claim():
     assert old.told == ["Evict"]
     world.free(*members, old)
     assert extra.state == "waiting"
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_job_preempts_when_the_one_ahead_of_it_has_taken_the_free_room(policy):
+    world = World(machine(("0-4", "0-7")), policy=policy)
+    old, firm = weak(world, nodes(1), duration=9000), world.run(nodes(4))
+    first, _ = world.submit(nodes(3), 9000, 20), world.submit(nodes(2), 9000)
+    world.free(firm)
+    assert first.state == "running" and evicted(world) == [old]
+    world = World(FOUR, policy=policy)
+    old = weak(world, nodes(2))
+    first, second = world.offer(nodes(2)), world.offer(nodes(2))
+    world.tell(first.submit, second.submit)
+    assert first.state == "running" and evicted(world) == [old]
+
+
+@pytest.mark.parametrize("system", [{}, {"preemptible_after": 0}])
+def test_backfill_does_not_take_room_that_a_job_ahead_can_have_by_preempting(system):
+    world = World(machine(("0-4", "0-7")))
+    old, firm = weak(world, nodes(1), duration=9000), world.run(nodes(4))
+    world.submit(nodes(2), 9000, 20), world.submit(nodes(3), priority=18)
+    low = world.submit(nodes(2), 100, 1, **system)
+    world.free(firm)
+    assert evicted(world) == [old] and low.state == "waiting"
+
+
+def test_a_short_job_preempts_where_a_long_one_of_its_shape_would_meet_a_reservation():
+    world = World(FOUR)
+    old = weak(world, nodes(4), duration=500)
+    world.tell(e.Reserve("repair", START + 1000, START + 2000, count=4))
+    world.submit(nodes(1), 5000)
+    assert not old.orders
+    short = world.submit(nodes(1), 100)
+    assert f"job {short.id}" in old.orders[0].note
+
+
+def test_what_a_victim_of_higher_priority_leaves_over_counts():
+    world = World(FOUR)
+    big, _ = world.run(nodes(3), priority=10, preemptible_after=0), weak(world, nodes(1))
+    jobs = [world.submit(nodes(2)), world.submit(nodes(1), priority=5)]
+    assert evicted(world) == [big]
+    world.free(big)
+    assert [job.state for job in jobs] == ["running"] * 2
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+def test_a_job_that_frees_node_by_node_is_waited_for_but_not_for_long(stuck):
+    world = World(FOUR)
+    ending, old = world.run(nodes(2)), weak(world, nodes(2))
+    world.free_part(ending, [0])
+    job = world.submit(nodes(2))
+    world.split()
+    world.advance(59)
+    assert not old.orders
+    world.advance(1) if stuck else world.free(ending)
+    assert (evicted(world), job.state) == (([old], "waiting") if stuck else ([], "running"))
+
+
+def test_after_a_restart_the_claimant_has_a_moment_to_be_asked_for_again():
+    world = World(FOUR)
+    first, second = weak(world, nodes(2)), weak(world, nodes(2))
+    low, job = world.submit(nodes(1), priority=1), world.submit(nodes(4))
+    world.free(first)
+    job.state = "not asked for yet"
+    world.restart()
+    job.state = "waiting"
+    world.tell(job.submit)
+    world.advance(1)
+    world.free(second)
+    assert (job.state, low.state) == ("running", "waiting")
+
+
+def weak_gang(world, name, least, shapes, mode="cancel"):
+    sched = {"preempt": mode, "gang": {"name": name, "min": least}}
+    return [world.submit(shape, priority=1, preemptible_after=0, sched=sched) for shape in shapes]
+
+
+def test_any_member_can_be_the_one_above_the_minimum():
+    world = World(GPUS)
+    members = weak_gang(world, "a", 2, ["slot/[core;gpu=2]", "slot/core", "slot/core"])
+    world.submit("slot/[core;gpu]")
+    assert evicted(world) == members[:1]
+
+
+def test_the_members_that_go_with_a_minimum_spare_other_victims():
+    world = World(machine(("0-6", "0-7")))
+    small = weak_gang(world, "a", 2, [nodes(1)] * 3)
+    world.advance(10)
+    weak_gang(world, "b", 3, [nodes(1)] * 4)
+    world.submit(nodes(3))
+    assert evicted(world) == small
+
+
+def test_a_gang_goes_whole_when_one_member_cannot_be_paused():
+    world = World(FOUR, confirms=False)
+    members = weak_gang(world, "a", 4, [nodes(1)] * 4, "pause")
+    world.submit(nodes(1))
+    world.tell(*(e.Signalled(job.id, True, job is not members[2]) for job in members))
+    assert [job.told for job in members] == [["Stop", "Continue", "Evict"]] * 4
+
+
+def test_a_paused_gang_stays_paused_whole_through_a_restart():
+    world = World(FOUR)
+    members = weak_gang(world, "a", 4, [nodes(1)] * 4, "pause")
+    job = world.run(nodes(1))
+    world.restart()
+    assert all(member.stopped for member in members)
+    world.free(job)
+    assert not any(member.stopped for member in members)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("mode", "after", "wait"), [("cancel", 0, 0), ("pause", 0, 0), ("cancel", 50, 50)])
+def test_the_estimate_behind_a_claimant_is_its_end(policy, mode, after, wait):
+    world = World(FOUR, policy=policy)
+    weak(world, nodes(4), mode, after, duration=100)
+    world.submit(nodes(4), 1000)
+    behind = world.submit(nodes(4), priority=1)
+    world.annotate()
+    assert behind.estimate == world.why(behind).t_estimate == START + wait + 1000
+
+
+@pytest.mark.parametrize("policy", ["easy", "sjbf", "swift"])
+@pytest.mark.parametrize(("after", "firm_limit"), [(500, 100), (0, 500)])
+def test_a_head_is_reserved_for_when_it_can_preempt(policy, after, firm_limit):
+    world = World(FOUR, policy=policy)
+    old, firm = weak(world, nodes(2), after=after, duration=9000), world.run(nodes(1), firm_limit)
+    head, long = world.submit(nodes(4), priority=20), world.submit(nodes(1), 1000)
+    world.annotate()
+    assert long.state == "waiting" and head.estimate == START + 500
+    assert sorted(world.why(head).running) == [old.id, firm.id]
+    world.free(world.run(nodes(1), world.why(long).longest.duration))
+    world.next_end()
+    world.advance(START + 500 - world.now)
+    world.free(*evicted(world))
+    assert head.start == START + 500
