@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable
 
+import structlog
 from msgspec import Struct
 
 from fluxsched.formats.errors import FluxschedError
@@ -11,6 +12,8 @@ from fluxsched.protocol.message import Message
 from fluxsched.protocol.rpc import Rpc
 
 _SERVICES = ("sched", "feasibility")
+
+log = structlog.get_logger()
 
 
 class Taken(FluxschedError):
@@ -53,6 +56,7 @@ def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
         def removed(response: Message) -> None:
             if response.aux not in (0, errno.ENOENT):
                 raise FluxschedError(f"cannot unload the module {names[0]}: {response.error_text}")
+            log.info("unloaded a module of Flux's scheduler", module=names[0])
             remove(names[1:])
 
         if names:
@@ -62,6 +66,8 @@ def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
 
     def listed(response: Message) -> None:
         modules = [] if response.aux else _read_modules(response.payload).mods
+        # A scheduler that is a process, like this one, has its services listed under the broker's own socket.
+        modules = [each for each in modules if not each.name.startswith("connector-")]
         serving = [each.name for each in modules if {each.name, *each.services}.intersection(_SERVICES)]
         # Fluxion's resource module serves neither, but holds the one acquire. It goes after its users.
         remove(serving + [each.name for each in modules if each.name == "sched-fluxion-resource"])

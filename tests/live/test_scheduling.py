@@ -125,6 +125,12 @@ def test_escape_codes_in_a_name_do_not_reach_a_terminal(flux):
     assert "gang" in reason and reason.isprintable()
 
 
+def test_a_second_daemon_with_replace_leaves_the_first_and_the_instance_alone(flux):
+    refused = flux.attempt(command("serve", "--flux", "--replace", "--state-dir", flux.folder / "second"))
+    assert refused.returncode == 1 and "stop it first" in refused.stderr
+    flux.run("-n1")
+
+
 def test_switching_to_fluxion_and_back_leaves_jobs_running(flux):
     if flux.attempt(["flux", "ion-R", "--help"]).returncode:
         pytest.skip("needs Fluxion")

@@ -32,6 +32,14 @@ def test_replace_unloads_all_of_fluxion_and_nothing_else():
     assert talk.requests("module.remove")[-1]["name"] == "sched-fluxion-resource"
 
 
+def test_replace_never_unloads_the_socket_that_another_daemon_serves_through():
+    talk = Talk()
+    talk.modules = [{"name": "connector-local", "services": ["connector-local", "feasibility", "sched"]}]
+    with pytest.raises(Taken, match="stop it first"):
+        talk.start(replace=True)
+    assert not talk.requests("module.remove")
+
+
 @pytest.mark.parametrize(("broker", "replace"), [(True, False), (True, True), (False, False)])
 def test_replace_is_suggested_only_where_it_would_help(broker, replace):
     talk = Talk(broker)
