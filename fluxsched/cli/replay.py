@@ -105,7 +105,7 @@ def replay(
     inventory = trace.inventory or machines.choose(trace)
     base = trace.settings if order is None else replace(trace.settings, order=order)
     names = policies or [base.policy]
-    window = plots.window(trace) if plot else (math.inf, -math.inf)
+    window = plots.window(trace, inventory) if plot else (math.inf, -math.inf)
     outcomes = run_all(trace, inventory, [replace(base, policy=name) for name in names], window)
     results = [measure(trace, inventory, name, each) for name, each in zip(names, outcomes, strict=True)]
     if as_json:

@@ -12,7 +12,7 @@ from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.hostlist import MAX_HOSTS
 from fluxsched.formats.request import Vertex
 from fluxsched.formats.resource_set import Entry
-from fluxsched.replay.trace import GPUS_IN_A_NODE, Trace
+from fluxsched.replay.trace import GPUS_IN_A_NODE, Job, Trace
 
 _LOAD = 0.8
 _MOST_IN_A_NODE = 4096
@@ -49,6 +49,13 @@ def totals(inventory: Inventory) -> tuple[int, int, int]:
 def describe(inventory: Inventory) -> str:
     nodes, cores, gpus = totals(inventory)
     return f"{counted(nodes, 'node')}, {counted(cores, 'core')}" + (f", {counted(gpus, 'GPU')}" * bool(gpus))
+
+
+def time_to_serve(jobs: Iterable[Job], inventory: Inventory) -> float:
+    """About how long these jobs keep the whole machine busy."""
+    nodes, cores, gpus = (max(total, 1) for total in totals(inventory))
+    needs = ((job.run, _need(job.ask.request.resources)) for job in jobs)
+    return sum(run * min(_width(need, cores / nodes, gpus / nodes) / nodes, 1) for run, need in needs)
 
 
 def choose(trace: Trace) -> Inventory:
@@ -89,7 +96,7 @@ def _node_size(needs: list[_Need]) -> tuple[int, int]:
     return cores, gpus
 
 
-def _width(need: _Need, cores: int, gpus: int) -> float:
+def _width(need: _Need, cores: float, gpus: float) -> float:
     """How many nodes' worth the job takes."""
     return max(need.nodes * need.whole, need.cores / cores, need.gpus / (gpus or 1))
 

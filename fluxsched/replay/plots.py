@@ -38,12 +38,14 @@ def check(path: Path) -> None:
         raise FluxschedError(f"--plot takes a file name that ends in one of {', '.join(_SUFFIXES)}")
 
 
-def window(trace: Trace) -> tuple[float, float]:
+def window(trace: Trace, inventory: Inventory) -> tuple[float, float]:
     """The time that the Gantt charts show: all of a small trace, or else its middle."""
     jobs = trace.jobs
     first = max(0, (len(jobs) - _GANTT_JOBS) // 2)
     later = (job.submit for job in jobs[first + _GANTT_JOBS :] if job.submit > jobs[first].submit)
-    return jobs[first].submit, next(later, math.inf)
+    # Jobs that come in a burst run long after they came.
+    work = machines.time_to_serve(jobs[first : first + _GANTT_JOBS], inventory)
+    return jobs[first].submit, max(next(later, math.inf), jobs[first].submit + work)
 
 
 class _Clock:
@@ -99,7 +101,7 @@ def draw(path: Path, trace: Trace, inventory: Inventory, outcomes: dict[str, Out
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     charts = [figure.add_subplot(grid[row + 1, :]) for row in range(len(outcomes))]
-    since, until = window(trace)
+    since, until = window(trace, inventory)
     _draw_gantts(figure, charts, trace, inventory, outcomes, (since, min(until, last)), longest, uses_gpus)
     figure.savefig(path, dpi=110)
 

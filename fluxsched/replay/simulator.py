@@ -17,7 +17,7 @@ from fluxsched.core.placement import Placement
 from fluxsched.core.settings import Settings
 from fluxsched.replay.trace import Trace
 
-_REPORT_EVERY = 1024
+_REPORT_EVERY = 64
 _PARTICULARS = re.compile(r"'[^']*'|\b[0-9][0-9,.]*")
 
 
@@ -65,11 +65,12 @@ class Simulator:
         self._denied = 0
         self._examples: dict[str, str] = {}  # denials that differ only in numbers and names are one reason
 
-    def run(self, progress: Callable[[int], None] = lambda submitted: None) -> Outcome:
+    def run(self, progress: Callable[[int], None] = lambda freed: None) -> Outcome:
+        """Progress counts jobs that have ended: all of a burst is submitted before the work begins."""
         core, jobs, frees, holders = self.core, self._jobs, self._frees, self._holders
         arrivals = [job.submit for job in jobs] + [math.inf]
         events = self._trace.events[::-1]
-        submitted = 0
+        submitted = freed = 0
         now = -math.inf
         while True:
             soonest = min(arrivals[submitted], core.wake_at)
@@ -85,6 +86,9 @@ class Simulator:
                 due, job_id = heappop(frees)
                 if (holder := holders.get(job_id)) and holder.due == due:
                     self._free(job_id, holder, now)
+                    freed += 1
+                    if not freed % _REPORT_EVERY:
+                        progress(freed)
             while events and events[-1][0] <= now:
                 try:
                     core.apply(events.pop()[1], now)
@@ -94,8 +98,6 @@ class Simulator:
                 job = jobs[submitted]
                 submitted += 1
                 core.apply(Submit(submitted, job.ask, job.user, job.priority, job.submit), now)
-                if not submitted % _REPORT_EVERY:
-                    progress(submitted)
             while self._carry_out(core.decide(now), now):
                 pass
 

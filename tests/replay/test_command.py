@@ -79,11 +79,22 @@ def test_an_unknown_scheduling_writer_is_a_note(replay, files):
     assert figures["jobs"] == 2 and "unknown writer 'other'" in figures["notes"][0]
 
 
-@pytest.mark.parametrize(("cores", "title", "height"), [(1, "GPU", 0.5), (48, "Core", 0.75)])
-def test_a_plot_is_of_the_busier_resource(cli, tmp_path, monkeypatch, cores, title, height):
-    figures = []
+@pytest.fixture
+def figures(monkeypatch):
+    drawn = []
     matplotlib = pytest.importorskip("matplotlib.figure")
-    monkeypatch.setattr(matplotlib.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    monkeypatch.setattr(matplotlib.Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    return drawn
+
+
+def test_the_gantt_chart_of_a_burst_shows_its_jobs_running(cli, files, tmp_path, figures):
+    files[0].write_text("submit,run,cores\n" + "".join(f"{job / 1000},60,1\n" for job in range(700)))
+    cli(*files, "--plot", tmp_path / "p.png")
+    assert figures[0].axes[3].get_xlim() == pytest.approx((0, 5), abs=0.01)  # hours: 600 minutes on 2 cores
+
+
+@pytest.mark.parametrize(("cores", "title", "height"), [(1, "GPU", 0.5), (48, "Core", 0.75)])
+def test_a_plot_is_of_the_busier_resource(cli, tmp_path, figures, cores, title, height):
     (tmp_path / "c.toml").write_text('[[nodes]]\nhosts = "a"\ncores = 64\ngpus = 8\n')
     trace = f"submit,run,nodes,cores,gpus\n0,60,1,{cores},4\n"
     cli("-", "--resources", tmp_path / "c.toml", "--plot", tmp_path / "p.png", stdin=trace)
