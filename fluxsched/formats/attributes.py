@@ -5,6 +5,8 @@
 
 import math
 import signal
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any, get_args
 
 from fluxsched.formats.duration import parse_duration
@@ -15,6 +17,9 @@ from fluxsched.formats.request import Floor, GangTerms, Preemption, PreemptMode,
 MAX_NAME = 256
 MAX_ROLES = 256
 MAX_MEMBERS = 2**20
+
+_SCHED_KEYS = ("gang", "preempt", "hibernate", "within", "spread", "memory")
+_MOST_KEYS = 64
 
 
 class Table:
@@ -57,6 +62,15 @@ class Table:
             return parse_memory(self.values.get(key, 0))
         except FormatError as fault:
             raise FormatError(f"{self.path}.{key}: {fault}") from None
+
+
+def read_sched(value: object) -> Table:
+    """Other tools may keep keys here too, so only what looks like a slip for one of ours is refused."""
+    sched = Table("sched", value)
+    for key in islice(sched.values, _MOST_KEYS):
+        if key not in _SCHED_KEYS and (meant := get_close_matches(key[:20].lower(), _SCHED_KEYS, 1, 0.8)):
+            raise FormatError(f"sched has no key {quoted(key)}; did you mean {meant[0]}?")
+    return sched
 
 
 def read_seconds(path: str, value: object) -> float:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_seconds
+from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_sched, read_seconds
 from fluxsched.formats.constraint import parse_constraint
 from fluxsched.formats.count import Count, parse_count
 from fluxsched.formats.errors import FormatError, quoted
@@ -75,7 +75,7 @@ def _read(spec: _Jobspec) -> Ask:
     nested = b"flux" in bytes(spec.tasks) and _starts_an_instance(msgspec.json.decode(spec.tasks))
     if system.sched is None and system.preemptible_after is None:
         return Ask(read(resources, constraints, "", "", 0), duration, queue, nested=nested)
-    sched = Table("sched", system.sched)
+    sched = read_sched(system.sched)
     within, spread = sched.name("within"), sched.name("spread")
     request = read(resources, constraints, within, spread, sched.memory("memory"))
     return Ask(
@@ -99,14 +99,19 @@ def _starts_an_instance(tasks: Any) -> bool:
     return False
 
 
+def _vertices(resources: bytes, slot_memory: int) -> tuple[Vertex, ...]:
+    return _VertexReader(slot_memory).read_list(msgspec.json.decode(resources), "resources", 1)
+
+
 def _request(resources: bytes, constraints: bytes, within: str, spread: str, slot_memory: int) -> Request:
-    vertices = _VertexReader(slot_memory).read_list(msgspec.json.decode(resources), "resources", 1)
+    vertices = (_cached_vertices if len(resources) <= _LARGEST_CACHED else _vertices)(resources, slot_memory)
     constraint = msgspec.json.decode(constraints)
     return Request(
         vertices, None if constraint in (None, {}) else parse_constraint(constraint), within, spread
     )
 
 
+_cached_vertices = lru_cache(maxsize=4096)(_vertices)  # shared by jobs that differ only in their hosts
 _cached_request = lru_cache(maxsize=4096)(_request)
 
 

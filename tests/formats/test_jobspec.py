@@ -87,6 +87,7 @@ def deep(levels):
         (None, {"sched": {"gang": {"name": "a"}}}, "min is missing"),
         (None, {"sched": {"gang": {"name": "a", "min": 2, "size": 2}}}, "no key 'size'"),
         (None, {"sched": {"gang": {"name": "a", "role": "c", "roles": {"b": {"min": 1}}}}}, "role is 'c'"),
+        (None, {"sched": {"premept": "pause"}}, "no key 'premept'; did you mean preempt"),
         (None, {"sched": {"preempt": "stop"}}, "cancel, pause or hibernate"),
         (None, {"sched": {"hibernate": {"signal": "KILL"}}}, "can catch"),
     ],
@@ -94,3 +95,13 @@ def deep(levels):
 def test_a_bad_jobspec_says_why(resources, system, words):
     with pytest.raises(FormatError, match=words):
         ask(resources, **system)
+
+
+def test_another_tools_keys_under_sched_are_ignored():
+    assert ask(sched={"site-account": "x", "policy": 1}) == ask()
+
+
+def test_jobs_that_differ_only_in_their_hosts_share_their_resources():
+    one, other = (ask(constraints={"hostlist": [host]}).request for host in "ab")
+    assert one != other
+    assert one.resources is other.resources
