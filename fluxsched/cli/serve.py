@@ -15,7 +15,7 @@ from fluxsched.api.locations import default_state_dir
 from fluxsched.core.settings import POLICIES
 from fluxsched.formats.errors import FluxschedError
 
-_PATH = click.Path(path_type=Path)
+_PATH = click.Path(path_type=Path, readable=False)
 _FROM_ENVIRONMENT = "$FLUX_URI"
 
 

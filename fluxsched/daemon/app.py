@@ -267,6 +267,6 @@ def _inventory(path: Path | None) -> ResourceSet:
 def _not_the_manager(caller: Caller, params: object) -> None:
     raise ApiError(
         Code.NO_METHOD,
-        "this daemon schedules for an outside job manager, which owns the jobs: use that one's commands, "
-        "such as `flux submit`, `flux cancel` or `flux resource drain`",
+        "this daemon schedules for an outside job manager, which owns the jobs: beside Flux use "
+        "`flux submit`, `flux cancel` or `flux resource drain`; beside `fluxsched manager`, its --state-dir",
     )

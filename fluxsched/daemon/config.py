@@ -75,16 +75,30 @@ def load_config(path: Path | None) -> Config:
             raise FormatError(
                 f"its version is {version}, and this fluxsched reads {VERSION}: upgrade fluxsched"
             )
-        config = msgspec.convert(_prepare(document, inspect.type_info(Config), ""), Config)
+        document = _prepare(document, inspect.type_info(Config), "")
+        config = msgspec.convert(document, Config)
         _check(config)
     except msgspec.ValidationError as fault:
         what, where = re.fullmatch(r"(.*?)(?: - at `\$\.?(.*)`)?", str(fault), re.S).groups()  # type: ignore
-        raise FormatError(f"{path}: {where or 'the file'}: {what.replace('`', '')}") from None
+        where = _name_the_entry(where, document) if where else "the file"
+        raise FormatError(f"{path}: {where}: {what.replace('`', '')}") from None
     except ValueError as fault:
         raise FormatError(f"{path}: {fault}") from None
     except RecursionError:
         raise FormatError(f"{path}: it is nested too deeply") from None
     return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
+
+
+def _name_the_entry(where: str, document: dict[str, Any]) -> str:
+    """msgspec writes `[...]` for an entry of a table whose keys are the user's own."""
+    table, unnamed, rest = where.partition("[...]")
+    section, _, key = table.partition(".")
+    for name, entry in document[section][key].items() if unnamed else ():
+        try:
+            msgspec.convert({section: {key: {name: entry}}}, Config)
+        except msgspec.ValidationError:
+            return f"{table}.{name}{rest}"
+    return where
 
 
 def check_references(config: Config, path: Path, topology: bool = True) -> None:

@@ -29,6 +29,8 @@ def test_times_have_units_and_key_files_are_beside_the_configuration(tmp_path, e
         ("[manger]", r"did you mean manager\?"),
         ("[manager.user_caps.0]\ngpu = 1", r"did you mean manager\.user_caps\.0\.gpus\?"),
         ("[[topology.nodes]]\nsorce = 'x'", r"did you mean topology\.nodes\[0\]\.source\?"),
+        ("[manager.user_caps]\n0.gpus = 1\n7.gpus = 'x'", r"manager\.user_caps\.7\.gpus: Expected"),
+        ("[api.allow]\nroot = 3", r"api\.allow\.root: Expected array"),
         ("[log]\nzzz = 1", "the keys here are level, format"),
         ("[scheduler]\npolicy = 'eazy'", r"scheduler\.policy cannot be 'eazy': did you mean easy\?"),
         ("[scheduler]\nplan_depth = 0", r"scheduler\.plan_depth: Expected int >= 1"),
