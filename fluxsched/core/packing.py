@@ -1,6 +1,6 @@
 """Places one need by best fit. It finds a placement whenever there is one, and leaves the view alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 from pyroaring import BitMap
@@ -141,9 +141,10 @@ def _fill(need: Need, view: View, allowed: BitMap) -> Placement | None:
 def _gather(need: Need, view: View, allowed: BitMap) -> Placement | None:
     """On one partly used node, or in one group of the lowest level that has room, or else in few groups."""
     machine, unit = view.machine, need.unit
+    spills = False  # onto GPU nodes, and so it takes all the others first, wherever they are
     if machine.some_have_gpus and not unit.gpus:
-        without_gpus = allowed - machine.with_gpus
-        allowed = without_gpus if capacity(need, view, without_gpus) == need.count else allowed
+        room = capacity(need, view, without_gpus := allowed - machine.with_gpus)
+        allowed, spills = without_gpus if room == need.count else allowed, 0 < room < need.count
     if need.count <= need.per_node:
         filling = _Filling(need, view)
         filling.use_partial(allowed, need.count, 0 if machine.flat else _PATIENCE)
@@ -161,12 +162,38 @@ def _gather(need: Need, view: View, allowed: BitMap) -> Placement | None:
         yield level.tightest(level.recount(idle), nodes)
         yield from (level.ranks[index] for index in level.touched(view.open & allowed | idle)[:_MOST_GROUPS])
 
-    for level in machine.levels:
+    def in_few(levels: Sequence[Groups], inside: BitMap) -> Placement:
+        """Best fit, unless fewer groups would do."""
+        lowest, found = levels[0], _fill(need, view, inside)
+        assert found
+        used, least = len(lowest.touched(found.ranks)), max(2, -(-nodes // lowest.largest))
+        if used <= least or spills:
+            return found
+        if len(lowest.ranks) > _MOST_GROUPS and len(lowest.touched(inside)) > _MOST_GROUPS:
+            inside = inside & idle
+        else:
+            for level in reversed(levels):
+                inside = _fewest(need, level, view, inside)
+        other = _fill(need, view, inside)
+        return other if other and len(lowest.touched(other.ranks)) < used else found
+
+    for depth, level in enumerate(machine.levels):
         for group in groups(level) if level.largest >= nodes else ():
             if group and capacity(need, view, inside := allowed & group) == need.count:
-                return _fill(need, view, inside)
-    found = [each for each in (_fill(need, view, allowed), _fill(need, view, idle)) if each]
-    return min(found, key=lambda each: len(machine.levels[0].touched(each.ranks)))
+                return in_few(machine.levels[:depth], inside) if depth else _fill(need, view, inside)
+    return in_few(machine.levels, allowed)
+
+
+def _fewest(need: Need, level: Groups, view: View, allowed: BitMap) -> BitMap:
+    """The nodes of the roomiest groups, and then of the tightest one that holds the rest."""
+    groups = [allowed & level.ranks[index] for index in level.touched(allowed)]
+    rooms = sorted((-capacity(need, view, group), at) for at, group in enumerate(groups))
+    chosen, left = NO_RANKS, need.count
+    for done, (room, at) in enumerate(rooms):
+        if -room >= left:
+            return chosen | groups[min((-each, at) for each, at in rooms[done:] if -each >= left)[1]]
+        chosen, left = chosen | groups[at], left + room
+    return allowed
 
 
 def _spread(need: Need, level: Groups, view: View, allowed: BitMap) -> Placement | None:

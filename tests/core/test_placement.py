@@ -162,3 +162,12 @@ def test_ranges_take_the_most_that_fits(shape, expected):
 def test_a_denial_says_what_was_asked_for_and_what_exists(shape, system, words):
     job = World(machine(("0-15", "0-3"), levels=RACKS)).submit(shape, **system)
     assert job.state == "denied" and words in job.note
+
+
+@pytest.mark.parametrize("blocks", [{}, {"block": ["0-11", "12-15"]}])
+@pytest.mark.parametrize("shape", ["slot=5/core=4", "node=5/slot/core=4"])
+def test_a_job_on_shared_nodes_takes_the_fewest_racks(shape, blocks):
+    world = World(machine(("0-15", "0-7"), levels={"rack": ["0-3", "4-7", "8-11", "12-15"]} | blocks))
+    world.run(nodes(8), constraints={"ranks": ["1,4-6,12-15"]})
+    world.run("node=8/slot/core=4")
+    assert world.run(shape).ranks == [7, 8, 9, 10, 11]
