@@ -162,6 +162,23 @@ class Candidates:
             trial.evict(victim)
         return prune(trial, siblings + [victim for victim in chosen if victim not in siblings])
 
+    def gangs_allow(self, jobs: list[Holding], priority: int, time: float) -> bool:
+        """Whether these could go at a later time, when some of their siblings will have ended."""
+        gone = {holding.id for holding in jobs} | self._pauses.leaving.keys()
+        gangs = {gang.key: gang for holding in jobs if (gang := self._gangs.of(holding))}
+        for gang in gangs.values():
+            staying = [
+                each
+                for job, each in gang.running.items()
+                if job not in gone and self._books.planned_end(each) > time
+            ]
+            terms = (self.all.get(each.id) for each in staying)
+            if not gang.suffices(staying) and not all(
+                each and each.ripe_at <= time and each.holding.priority < priority for each in terms
+            ):
+                return False
+        return True
+
     def _is_paused(self, victim: Victim) -> bool:
         return any(holding.id in self._pauses.paused for holding in victim.jobs)
 

@@ -147,11 +147,11 @@ class Conservative(Rule):
         """For the jobs beyond the plan's depth, which may start where they delay no promise."""
         return inf if key[4] in self.bookings else self._open(now).admit(key[5], now, budget)
 
-    def protected(self, key: Key, pool: Pool, now: float) -> list[Booking] | None:
+    def protected(self, key: Key, pool: Pool, now: float, lag: float = 0) -> list[Booking] | None:
         ahead = [
             each
             for each in self.promises().values()
-            if each.start < now + key[5].duration and _in_order(each) < key
+            if each.start < now + lag + key[5].duration and _in_order(each) < key
         ]
         if all(each.witness for each in ahead):
             return ahead

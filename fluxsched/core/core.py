@@ -51,6 +51,8 @@ class Core:
         _HANDLERS[kind](self, event)
         self.version += 1
         self.preemption.notice(more_room=kind is not events.Submit)
+        if kind is not events.Submit and kind is not events.Free:
+            self.preemption.foresight.known.clear()
 
     def decide(self, now: float) -> list[Decision]:
         """Does a bounded amount of work. Call it after a batch of events, and again at `wake_at`."""
@@ -91,7 +93,10 @@ class Core:
         while budget.steps > 0:
             if preemption.active:
                 preemption.keep()
+            queued, version = planner.queue.size, planner.board.version
             gangs.tend()
+            if planner.queue.size != queued or planner.board.version != version:  # members, or a floor's room
+                preemption.notice(more_room=planner.board.version != version)
             if preemption.active:
                 preemption.collect(start)
                 preemption.seek(budget, start, planned=False)
@@ -108,8 +113,6 @@ class Core:
         """A gang's further members, and jobs that could preempt, have their turn before later jobs."""
         self._jobs.start(group, fit, in_order)
         grows = isinstance(group, GangGroup) and bool(self.gangs.all[group.gang].waiting)
-        if grows:
-            self.preemption.notice(more_room=False)
         self.books.planner.halted = (
             self.preemption.active and self.preemption.next_after(group, in_order)
         ) or grows

@@ -75,7 +75,7 @@ class Easy(Rule):
         verdict = fit_now(board, group, pool, now)
         return self._heed(key, pool, verdict, now, budget) if self.foresee else verdict
 
-    def _foreseen(self, key: Key, heads: list[tuple[Key, Pool]], now: float) -> list[Booking]:
+    def _foreseen(self, key: Key, heads: list[tuple[Key, Pool]], start: float) -> list[Booking]:
         """The reservations of the heads that will preempt before the group would end."""
         group, foresee = key[5], self.foresee
         found = (
@@ -83,7 +83,7 @@ class Easy(Rule):
             for head, pool in heads
             if foresee and head < key and self._protects(head[5], group)
         )
-        return [each for each in found if each and each.start < now + group.duration]
+        return [each for each in found if each and each.start < start + group.duration]
 
     def _heed(self, key: Key, pool: Pool, verdict: Verdict, now: float, budget: Budget) -> Verdict:
         """Keep a backfilled job off the room that a head will take by preempting."""
@@ -107,18 +107,20 @@ class Easy(Rule):
         self._counted = (self.board.version, wanted, start, free - wanted)
         return start, free - wanted
 
-    def protected(self, key: Key, pool: Pool, now: float) -> list[Booking] | None:
+    def protected(self, key: Key, pool: Pool, now: float, lag: float = 0) -> list[Booking] | None:
         heads = self.queue.heads(pool.usable)
-        at_stake = self._at_stake(key, heads, now, Budget(UNBOUNDED))
-        return [self._with_witness(each) for each in at_stake] + self._foreseen(key, heads, now)
+        at_stake = self._at_stake(key, heads, now, Budget(UNBOUNDED), lag)
+        return [self._with_witness(each) for each in at_stake] + self._foreseen(key, heads, now + lag)
 
-    def _at_stake(self, key: Key, heads: list[tuple[Key, Pool]], now: float, budget: Budget) -> list[Booking]:
+    def _at_stake(
+        self, key: Key, heads: list[tuple[Key, Pool]], now: float, budget: Budget, lag: float = 0
+    ) -> list[Booking]:
         """The reservations of these heads that a group could delay."""
         group, found = key[5], []
         for head, pool in heads:
             if head < key and self._protects(head[5], group):
                 booking = self._reserve(head[5], pool, now, budget)
-                if booking and booking.start < now + group.duration:
+                if booking and booking.start < now + lag + group.duration:
                     found.append(booking)
         return found
 

@@ -18,6 +18,7 @@ from fluxsched.core.queue import Pool
 from fluxsched.core.victims import Trial, Victim, prune
 from fluxsched.core.witness import Booking, thrifty
 
+_JOBS_FOR_A_FREE = 32  # how many running jobs a free may cost a look at, on average
 _UNUSED_IDS = -(2**66)  # below those of all claims and floors
 
 
@@ -26,14 +27,23 @@ class Foresight:
         self, books: Books, candidates: Candidates, pauses: Pauses, claims: dict[int, Claim]
     ) -> None:
         self._books, self._candidates, self._pauses, self._claims = books, candidates, pauses, claims
-        self.known: dict[int, Booking | None] = {}  # by head; the owner clears it when the room changes
+        self.known: dict[int, Booking | None] = {}  # by head; the owner clears it when it may not hold
+        self._frees = 0
 
     def booking(self, head: Group, pool: Pool) -> Booking | None:
         """The reservation of a head that will start by preempting, sooner than it could otherwise."""
-        if not self._is_known(head):
+        old = self.known.get(head.id)
+        if not self._is_known(head) or (old and old.group is not head):
             found = self.find(head, pool.usable, self._books.now)
             self.known[head.id] = found[0] if found else None
         return self.known[head.id]
+
+    def more_room(self) -> None:
+        """A free can only bring a reservation forward, so among many jobs it need not be seen at once."""
+        self._frees += 1
+        if self._frees * _JOBS_FOR_A_FREE >= len(self._books.running):
+            self._frees = 0
+            self.known.clear()
 
     def _is_known(self, head: Group) -> bool:
         booking = self.known.get(head.id)
@@ -83,14 +93,12 @@ class Foresight:
         ripe = self._ripening(group, nodes)
         steps: list[tuple[float, float, Victim]] = []  # when it can be had, when it ends anyway, and what
         for tenure in board.by_end:
-            holder = tenure[1]
-            if holder in spoken_for:
-                steps += [(end, end, Victim((), part, 1, 0)) for end, _, part in spoken_for[holder]]
-            elif holder in ripe:
-                victim = Victim((books.running[holder],), tenure[2], 1, 0)
-                steps.append((min(tenure[0], max(now, ripe[holder])), tenure[0], victim))
-            else:
-                steps.append((tenure[0], tenure[0], Victim((), tenure[2], 1, 0)))
+            for end, holder, part in spoken_for.get(tenure[1], (tenure,)):
+                if holder in ripe:
+                    victim = Victim((books.running[holder],), part, 1, 0)
+                    steps.append((min(end, max(now, ripe[holder])), end, victim))
+                else:
+                    steps.append((end, end, Victim((), part, 1, 0)))
         steps.sort(key=itemgetter(0))
         trial, next_try = Trial(group.shape, board.view.copy(), nodes), 1
         if not ripe or trial.fits():
@@ -106,7 +114,11 @@ class Foresight:
         victims = prune(trial, [victim for _, end, victim in steps[:done] if end > time])
         if not victims or not now < time < FOREVER:
             return None
-        allowed = board.calendar.allow(nodes, time, time + group.duration, group.shape.guest)
+        if not self._candidates.gangs_allow([victim.jobs[0] for victim in victims], group.priority, time):
+            return None
+        allowed = board.calendar.allow(
+            nodes, time, time + books.settings.overdue_grace + group.duration, group.shape.guest
+        )
         fit = thrifty(group.shape, trial.view, allowed, board.view.idle)
         return (Booking(group, time, fit, books.machine.join(fit)), victims) if fit else None
 
@@ -122,4 +134,4 @@ class Foresight:
         for victim in victims if last else ():
             if victim.firm and (gang := known[victim.jobs[0].id].gang):
                 ripe.update((holding.id, last[gang]) for holding in victim.jobs)
-        return ripe
+        return ripe | dict.fromkeys(self._pauses.leaving, 0.0) if ripe else ripe

@@ -16,6 +16,7 @@ from fluxsched.core.machine import union
 from fluxsched.core.matcher import Fit
 from fluxsched.core.pauses import Pauses
 from fluxsched.core.placement import NO_RANKS, NOTHING, Placement
+from fluxsched.core.queue import Pool
 from fluxsched.core.search import Budget
 from fluxsched.core.victims import Victim
 from fluxsched.core.witness import Booking, allowed_at, hidden
@@ -57,7 +58,7 @@ class Preemption:
         if more_room and self._hopeless:
             self._hopeless.clear()
         if more_room and self.foresight.known:
-            self.foresight.known.clear()
+            self.foresight.more_room()
 
     def claim_of(self, group: Group) -> Claim | None:
         claim = self.claims.get(group.id)
@@ -224,10 +225,10 @@ class Preemption:
                     shorter = self._shorter(group, lane, [])
                 elif self.candidates.could_make_room(group, lane.pool.usable):
                     budget.steps -= 8 + len(self.candidates.all) // 4
-                    protected = planner.rule.protected(group.key(), lane.pool, books.now)
+                    protected, found = self._search(group, lane.pool, books.settings.overdue_grace)
                     if protected is None and not planned and not planner.rule.idle():
                         return
-                    if protected is not None and (found := self.find(group, protected, books.now)):
+                    if found:
                         self._claim(group, *found, start)
                     elif protected is not None:
                         shorter = self._shorter(group, lane, protected)
@@ -236,24 +237,39 @@ class Preemption:
             heappop(self._hopefuls)
             self._hope_for(shorter)
 
+    def _search(
+        self, group: Group, pool: Pool, lag: float
+    ) -> tuple[list[Booking] | None, tuple[list[Victim], Fit] | None]:
+        """Victims take `lag` to go, and the group must still end before the reservations on its nodes."""
+        books = self._books
+        protected = books.planner.rule.protected(group.key(), pool, books.now, lag)
+        found = None if protected is None else self._find(group, pool, protected, lag)
+        if found and (books.board.calendar.ends or not books.planner.queue.leads(group.key(), pool)):
+            terms = [each.ask.preemption for victim in found[0] for each in victim.jobs if each.ask]
+            grace = max((each.grace for each in terms if each and each.mode == "hibernate"), default=0)
+            if grace + books.settings.overdue_grace > lag:
+                return self._search(group, pool, grace + books.settings.overdue_grace)
+        return protected, found
+
     def _shorter(self, group: Group, lane: Lane, protected: list[Booking]) -> Key | None:
         """The first job of the same shape that would end before one of the reservations in its way."""
-        now, calendar = self._books.now, self._books.board.calendar
+        now, calendar = self._books.now + self._books.settings.overdue_grace, self._books.board.calendar
         starts = [each.start for each in calendar.barring(now, now + group.duration, group.shape.guest)]
         limit = max([*starts, *(each.start for each in protected)], default=now) - now
         return lane.first_within(min(limit, nextafter(group.duration, 0))) if limit > 0 else None
 
-    def find(self, group: Group, protected: list[Booking], time: float) -> tuple[list[Victim], Fit] | None:
-        """Only reads."""
-        books = self._books
+    def _find(
+        self, group: Group, pool: Pool, protected: list[Booking], lag: float
+    ) -> tuple[list[Victim], Fit] | None:
+        books, now = self._books, self._books.now
         machine, board = books.machine, books.board
-        allowed = allowed_at(board, group, books.planner.queue.lanes[group.shape].pool, time)
+        allowed = board.calendar.allow(pool.usable, now, now + lag + group.duration, group.shape.guest)
         with hidden(board.view, allowed, protected) as allowed:
             view = board.view.copy()
         barred = self._wanted()
         for booking in protected:
             barred = machine.cover(barred, Placement(NO_RANKS, booking.witness.shares))
-        return self.candidates.find(group, view, allowed, barred, time)
+        return self.candidates.find(group, view, allowed, barred, now)
 
     def _claim(self, group: Group, victims: list[Victim], fit: Fit, start: Start) -> None:
         books = self._books

@@ -26,6 +26,8 @@ def gang_reason(gang: Gang, numbers: bool) -> str:
     """For a member that nothing stands for in the queue."""
     if gang.running:
         return GANG_ENDING if gang.ending else ROLE_FULL
+    if gang.complete():  # as for a moment after a restart
+        return "its gang has assembled, and is about to be queued"
     return (
         f"its gang {quoted(gang.key[1])} is assembling: it has {gang.shortfall()}" if numbers else ASSEMBLING
     )

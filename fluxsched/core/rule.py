@@ -32,8 +32,8 @@ class Rule:
             return group.shape.attempt(self.board.view, own & pool.usable) or inf
         return 0.0
 
-    def protected(self, key: Key, pool: Pool, now: float) -> list[Booking] | None:
-        """What a group must not delay if it preempts. None: it may not start at all."""
+    def protected(self, key: Key, pool: Pool, now: float, lag: float = 0) -> list[Booking] | None:
+        """What a group must not delay if it preempts and starts `lag` late. None: it may not start."""
         return [] if self.queue.leads(key, pool) else None
 
     def tend(self, now: float, budget: Budget) -> Iterator[tuple[Key, Fit]]:

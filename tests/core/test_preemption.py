@@ -274,6 +274,17 @@ def test_a_short_job_preempts_where_a_long_one_of_its_shape_would_meet_a_reserva
     assert f"job {short.id}" in old.orders[0].note
 
 
+@pytest.mark.parametrize(
+    ("mode", "limit", "gives_way"), [("cancel", 990, False), ("cancel", 900, True), ("hibernate", 900, False)]
+)
+def test_nobody_goes_for_a_job_that_would_by_then_meet_a_reservation(mode, limit, gives_way):
+    world = World(FOUR)
+    old = weak(world, nodes(4), mode, sched={"hibernate": {"grace": 300}}, duration=500)
+    world.tell(e.Reserve("repair", START + 1000, START + 2000, count=4))
+    world.submit(nodes(1), limit)
+    assert bool(old.orders) == gives_way
+
+
 def test_what_a_victim_of_higher_priority_leaves_over_counts():
     world = World(FOUR)
     big, _ = world.run(nodes(3), priority=10, preemptible_after=0), weak(world, nodes(1))
@@ -374,3 +385,67 @@ def test_a_head_is_reserved_for_when_it_can_preempt(policy, after, firm_limit):
     world.advance(START + 500 - world.now)
     world.free(*evicted(world))
     assert head.start == START + 500
+
+
+def test_a_head_does_not_count_on_a_member_that_its_gang_will_need_by_then():
+    world = World(FOUR)
+    sched = {"gang": {"name": "a", "min": 2}}
+    world.submit(nodes(1), 100, 1, sched=sched), world.submit(nodes(1), 5000, 1, sched=sched)
+    world.run(nodes(2), 5000, 1, preemptible_after=200, sched=sched)
+    head = world.submit(nodes(3))
+    world.annotate()
+    assert head.estimate == START + 5000
+
+
+def test_the_end_of_a_floor_lets_a_job_preempt():
+    world = World(FOUR)
+    world.run(nodes(1), sched={"gang": {"name": "a", "min": 1, "floor": {"cores": 16}}})
+    old = weak(world, nodes(2))
+    world.submit(nodes(3))
+    assert not old.orders
+    world.advance(60)
+    assert old.told == ["Evict"]
+
+
+def fill_with_jobs_and_gangs(rng, world, after, names=("", "", "a", "b")):
+    for _ in range(12):
+        want, name = random_want(rng, RANKS, cores=2, gpus=1), rng.choice(names)
+        system = {"sched": {"gang": {"name": name, "min": 2 if name == "a" else 1}}} if name else {}
+        if rng.random() < 0.85:
+            system["preemptible_after"] = rng.choice(after)
+        world.submit(want.resources, rng.choice([100, 700, 5000]), 1, **system, **want.system)
+        world.advance(1)
+    for job in world.having("waiting"):
+        world.cancel(job)
+
+
+@pytest.mark.parametrize("seed", range(5 * SEEDS))
+def test_no_gang_is_left_short_and_no_member_goes_needlessly(seed):
+    rng, world = random.Random(seed), World(unlike_nodes())
+    fill_with_jobs_and_gangs(rng, world, [0])
+    want, sizes = random_want(rng, RANKS), sizes_of(world, RANKS)
+    world.submit(want.resources, **want.system)
+    gone = set(evicted(world))
+    for job in gone:
+        gang = job.submit.ask.gang
+        members = {each for each in world.having("running") if gang and each.submit.ask.gang == gang}
+        staying = len(members - gone)
+        assert not staying or staying >= gang.min
+        spared = members if gang and staying + 1 < gang.min else {job}
+        assert not fits([want], free_of(world, gone - spared), sizes)
+
+
+@pytest.mark.parametrize("policy", ["easy", "sjbf"])
+@pytest.mark.parametrize("seed", range(2 * SEEDS))
+def test_backfill_never_delays_a_head_that_will_preempt(policy, seed):
+    rng, world = random.Random(seed), World(unlike_nodes(), policy=policy)
+    fill_with_jobs_and_gangs(rng, world, [0, 200, 400], names=[""])
+    want = random_want(rng, RANKS)
+    head = world.submit(want.resources, 100, 20, **want.system)
+    world.annotate()
+    while head.state == "waiting":
+        assert world.now <= head.estimate + 20
+        want = random_want(rng, RANKS, cores=2, gpus=1)
+        world.submit(want.resources, rng.choice([100, 300, 3000]), rng.choice([1, 5]), **want.system)
+        world.advance(20)
+        world.free(*(job for job in world.having("running") if job.orders or job.expiration <= world.now))
