@@ -28,9 +28,11 @@ class Conservative(Rule):
         self._to_advance: deque[Group] = deque()
         self._to_book: deque[Key] = deque()
         self._disturbed = self._loosened = self._joined = self._wants_witnesses = False
+        self._freed_until = -inf  # the latest planned end of what was released since the last pass
+        self._tight = False  # no promise can move, so an end on time needs no pass
 
     def idle(self) -> bool:
-        return not (self._disturbed or self._loosened or self._joined)
+        return not (self._disturbed or self._loosened or self._joined) and self._freed_until == -inf
 
     def promises(self) -> dict[int, Booking]:
         return self._mending | self.bookings
@@ -38,7 +40,8 @@ class Conservative(Rule):
     def follow(self, tenure: Tenure, held: bool) -> None:
         if self._diary:
             self._diary.follow(tenure, held)
-        self._loosened |= not held
+        if not held:
+            self._freed_until = max(self._freed_until, tenure[0])
 
     def moved(self, group: Group, joined: bool) -> None:
         self._joined |= joined or self.queue.size > len(self.bookings)
@@ -89,27 +92,31 @@ class Conservative(Rule):
 
     def tend(self, now: float, budget: Budget) -> Iterator[tuple[Key, Fit]]:
         if not self.queue.size:
-            self._diary, self.wake_at = None, inf
+            self._diary, self.wake_at, self._freed_until = None, inf, -inf
             self._disturbed = self._loosened = self._joined = self._wants_witnesses = False
             return
         diary = self._open(now)
+        self._loosened |= self._freed_until > (now if self._tight else -inf)
+        self._freed_until = -inf
         try:
             while self._mending:
                 budget.spend()
-                old = self._mending.popitem()[1]
-                if self._in_line(old.group):
-                    diary.book(old.group, max(now, old.start), old, budget)
+                broken = self._mending.popitem()[1]
+                if self._in_line(broken.group):
+                    diary.book(broken.group, max(now, broken.start), broken, budget)
             for booking in sorted(
                 (each for each in self.bookings.values() if each.start <= now), key=_in_order
             ):
                 yield from self._start(diary, self.bookings[booking.group.id], now)
             if self._loosened:
                 self._to_advance = deque(each.group for each in sorted(self.bookings.values(), key=_in_order))
-                self._loosened = False
+                self._loosened, self._tight = False, isinstance(diary, CountedDiary)
+                diary.begin_pass()
             while self._to_advance:
                 budget.spend()
-                if promise := self.bookings.get(self._to_advance.popleft().id):
-                    promise = diary.advance(promise, now, budget)
+                if old := self.bookings.get(self._to_advance.popleft().id):
+                    promise = diary.advance(old, now, budget)
+                    self._tight &= promise is old
                     if promise.start <= now:
                         yield from self._start(diary, promise, now)
             yield from self._book_newcomers(diary, now, budget)

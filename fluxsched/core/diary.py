@@ -10,6 +10,7 @@ from fluxsched.core.placement import Placement
 from fluxsched.core.profile import Profile
 from fluxsched.core.queue import Pool, Queue
 from fluxsched.core.search import Budget
+from fluxsched.core.shape import Shape
 from fluxsched.core.witness import (
     Booking,
     Shadows,
@@ -24,6 +25,7 @@ from fluxsched.core.witness import (
 _CORES, _GPUS = 1, 2  # places in Machine.totals
 _MOST_TRIES = 48  # placements tried for one reservation before it goes after all the others
 _MOST_DISPLACED = 4
+_PASS_STEPS = 3000  # after these, a pass only starts jobs, and moves no more promises
 
 
 class CountedDiary:
@@ -43,6 +45,9 @@ class CountedDiary:
 
     def trim(self, now: float) -> None:
         self._profile.trim(now)
+
+    def begin_pass(self) -> None:
+        """Counts are cheap enough to advance every promise in full."""
 
     def follow(self, tenure: Tenure, held: bool) -> None:
         end, holder, _ = tenure
@@ -88,6 +93,13 @@ class PlacedDiary:
         self._board, self._queue, self._bookings = board, queue, bookings
         self._shadows = Shadows(board, queue)
         self._profiles: dict[Pool, dict[int, Profile]] = {}
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        """Room has come free. Until the next pass, what failed for one job is not tried for its like."""
+        self._pass_steps = _PASS_STEPS
+        self._too_long_now: dict[Shape, float] = {}
+        self._found: dict[Shape, Booking] = {}  # where the last search for each shape ended
 
     def _pool(self, group: Group) -> Pool:
         return self._queue.lanes[group.shape].pool
@@ -112,6 +124,17 @@ class PlacedDiary:
             free = board.machine.totals(board.view.available(Placement(pool.usable, {})))[which]
             profiles[which] = Profile(free, changes)
         return profiles[which]
+
+    def _counted(self, group: Group, after: float, before: float, budget: Budget) -> float:
+        """The earliest start that counts allow. From `before` on, room is assumed."""
+        size = group.shape.size
+        which, amount = (_GPUS, size.gpus) if size.gpus and not size.whole else (_CORES, size.cores)
+        profile = self._profile(self._pool(group), which, budget)
+        return profile.earliest(amount, group.duration, after, before)
+
+    def _worth_trying_from(self, group: Group, now: float) -> float:
+        like = self._found.get(group.shape)
+        return max(now, like.start) if like and like.group.duration <= group.duration else now
 
     def _count(self, start: float, end: float, placement: Placement, sign: int) -> None:
         for pool in self._queue.under(placement):
@@ -161,12 +184,10 @@ class PlacedDiary:
     def _search(
         self, group: Group, time: float, before: float, old: Booking | None, budget: Budget
     ) -> Booking | None:
-        board, pool, size = self._board, self._pool(group), group.shape.size
-        which, amount = (_GPUS, size.gpus) if size.gpus and not size.whole else (_CORES, size.cores)
-        profile = self._profile(pool, which, budget)
+        board, pool = self._board, self._pool(group)
         ends: list[float] = []
         for _ in range(_MOST_TRIES):
-            if (time := profile.earliest(amount, group.duration, time)) >= before:
+            if (time := self._counted(group, time, inf, budget)) >= before:
                 return None
             if booking := self._try(group, time, old, budget):
                 return booking
@@ -179,15 +200,44 @@ class PlacedDiary:
         return self._try(group, last, old, budget) if last < before else None
 
     def book(self, group: Group, after: float, old: Booking | None, budget: Budget) -> Booking | None:
+        after = after if old else self._worth_trying_from(group, after)
         booking = self._search(group, after, inf, old, budget)
+        if booking and not old:
+            self._found[group.shape] = booking
         return booking and self._enter(booking)
 
     def advance(self, booking: Booking, now: float, budget: Budget) -> Booking:
-        group = booking.group
+        group, steps = booking.group, budget.steps
+        may_start = self._may_start(booking, now, budget)
+        if not may_start and self._pass_steps <= 0:
+            return booking
+        after = self._counted(group, self._worth_trying_from(group, now), booking.start, budget)
+        if not may_start and after >= booking.start:
+            return booking
         self.drop(booking)
-        if isinstance(fit := self.admit(group, now, budget), list):
-            return self._enter(Booking(group, now, fit, self._board.machine.join(fit)))
-        return self._enter(self._search(group, now, booking.start, booking, budget) or booking)
+        if may_start:
+            if isinstance(fit := self.admit(group, now, budget), list):
+                self._too_long_now.clear()
+                return self._enter(Booking(group, now, fit, self._board.machine.join(fit)))
+            self._too_long_now[group.shape] = group.duration
+        if self._pass_steps > 0:
+            booking = self._search(group, after, booking.start, booking, budget) or booking
+            self._found[group.shape] = booking
+            self._pass_steps -= steps - budget.steps
+        return self._enter(booking)
+
+    def _may_start(self, booking: Booking, now: float, budget: Budget) -> bool:
+        """Quick checks, since a pass asks this of every promise."""
+        group, view = booking.group, self._board.view
+        shape, usable = group.shape, self._pool(group).usable
+        if group.duration >= (too_long := self._too_long_now.get(shape, inf)):
+            # Its own promise may be what kept the other back.
+            if not too_long or booking.start >= now + group.duration or not view.covers(booking.witness):
+                return False
+        elif not (shape.fits if shape.only else shape.may_fit)(view, usable):
+            self._too_long_now[shape] = 0
+            return False
+        return self._counted(group, now, booking.start, budget) <= now
 
     def admit(self, group: Group, now: float, budget: Budget) -> Verdict:
         board, pool = self._board, self._pool(group)

@@ -82,6 +82,22 @@ def test_conservative_promises_only_move_earlier_and_are_kept(seed):
     assert promised and all(world.jobs[job].start <= time for job, time in promised.items())
 
 
+def test_an_early_end_costs_a_deep_conservative_queue_of_mixed_shapes_few_turns():
+    rng, world = random.Random(1), World(machine(("0-7", "0-7", "0-1")), policy="conservative")
+    shapes = [nodes(2), "slot=7/core", "slot/[core;gpu]", "slot=3/[core=2;gpu]"]
+    world.tell(*(world.offer(rng.choice(shapes), rng.randint(200, 300)).submit for _ in range(300)))
+    world.annotate()
+    promised, turns = {job: job.estimate for job in world.having("waiting")}, len(world.batches)
+    for _ in range(40):
+        world.advance(0.5)
+        world.free(world.having("running")[0])
+    assert len(world.batches) - turns <= 40 * 6
+    assert len(world.having("waiting")) <= len(promised) - 30
+    while world.next_end():
+        pass
+    assert all(job.start <= time for job, time in promised.items())
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_estimates_come_true_when_jobs_run_to_their_limits(policy, seed):
