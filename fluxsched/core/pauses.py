@@ -160,6 +160,10 @@ class Pauses:
                 note = f"{leaving.note}: it was told to hibernate, and the job manager cannot requeue it"
                 books.out.append(Evict(job, note))
 
+    def _may_still_run(self, lender: int) -> bool:
+        """It has been told to stop, as after a restart, or to go, and has not yet done so."""
+        return lender in self.leaving or self.state(lender) == "pausing"
+
     def resume(self, wanted: Placement) -> None:
         """Continue each job whose cores are all back and not `wanted` by a claim; a gang together."""
         books = self._books
@@ -170,7 +174,9 @@ class Pauses:
                 parties.setdefault(_party(books.running[job]), []).append(job)
         for jobs in parties.values():
             if not any(
-                job in lenders or books.machine.common(self.lendable(books.running[job]), wanted)
+                job in lenders
+                or any(map(self._may_still_run, books.borrowed.get(job, ())))
+                or books.machine.common(self.lendable(books.running[job]), wanted)
                 for job in jobs
             ):
                 for job in jobs:
@@ -179,7 +185,11 @@ class Pauses:
     def recall(self, notes: dict[str, Any]) -> None:
         """Takes the notes of running jobs out of `notes`."""
         books = self._books
-        lending = {_party(books.running[job]) for loans in books.borrowed.values() for job in loans}
+        sharing = {
+            _party(books.running[job])
+            for borrower, loans in books.borrowed.items()
+            for job in (borrower, *loans)
+        }
         for key in sorted(notes):
             kind, _, number = key.partition("/")
             if kind not in ("leave", "pause") or (holding := books.running.get(int(number))) is None:
@@ -190,5 +200,5 @@ class Pauses:
                     self.paused[holding.id] = Paused("paused", inf, "")
                 self.evict(holding, note["note"], note["hibernates"])
             elif holding.id not in self.leaving:
-                stays = note["by_hand"] or _party(holding) in lending
+                stays = note["by_hand"] or _party(holding) in sharing
                 self._signal(holding.id, "pausing" if stays else "resuming", note["note"], note["by_hand"])

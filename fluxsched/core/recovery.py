@@ -9,10 +9,16 @@ from fluxsched.core.placement import Placement
 
 
 def restore(books: Books, events: list[Restore], notes: dict[str, Any]) -> list[Holding]:
-    """Takes the jobs' memory notes out of `notes`. Paused jobs come first, since they own what they lent."""
+    """Takes the jobs' memory notes out of `notes`."""
+
+    def lenders_first(event: Restore) -> tuple[bool, float, int]:
+        """The first to hold a core owns it. A lender is paused, and started before its borrowers."""
+        paused = f"pause/{event.id}" in notes
+        return not paused, event.start if paused else event.expiration, event.id
+
     view = books.board.view
     holdings = []
-    for event in sorted(events, key=lambda each: (f"pause/{each.id}" not in notes, each.expiration, each.id)):
+    for event in sorted(events, key=lenders_first):
         if event.id in books.running:
             continue
         placement = _with_memory(books, event, notes)

@@ -147,6 +147,35 @@ def test_a_paused_job_lends_to_higher_priorities_alone_and_resumes_ahead_of_its_
     assert old.told[2:] == ["Continue"] and peer.state == "waiting" and not world.notes
 
 
+@pytest.mark.parametrize("limit", [20, 7200])
+def test_a_restart_tells_the_lender_from_a_paused_borrower(limit):
+    world = World(GPUS)
+    lender = weak(world, "slot/core=8", "pause")
+    world.advance(1)
+    borrower = world.run("slot/core", limit)
+    world.tell(e.Pause(borrower.id))
+    world.restart()
+    world.tell(e.Resume(borrower.id))
+    assert (lender.stopped, borrower.stopped) == (True, False)
+    world.free(borrower)
+    assert not lender.stopped and not world.notes
+
+
+@pytest.mark.parametrize("clock_jump", [1, -3600])
+def test_after_a_restart_a_shared_core_runs_again_only_once_its_other_holder_has_stopped(clock_jump):
+    world = World(GPUS)
+    lender = weak(world, "slot/core=8", "pause")
+    borrower = world.run("slot/core", 20)
+    borrower.start += clock_jump
+    world.confirms = False
+    world.tell(e.Pause(borrower.id))
+    world.restart()
+    world.tell(e.Resume(borrower.id))
+    assert "Continue" not in lender.told + borrower.told
+    world.tell(e.Signalled(lender.id, True, True), e.Signalled(borrower.id, True, True))
+    assert (lender.told + borrower.told).count("Continue") == 1
+
+
 def test_freeing_the_lender_leaves_the_borrower_its_cores():
     world = World(GPUS)
     old = weak(world, "slot/core=8", "pause")
