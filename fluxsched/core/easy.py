@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from math import inf
 
+from msgspec import Struct
 from pyroaring import BitMap
 
 from fluxsched.core.board import Board, Shadow, Tenure
@@ -15,10 +16,27 @@ from fluxsched.core.matcher import Fit
 from fluxsched.core.queue import Pool, Queue
 from fluxsched.core.rule import Rule
 from fluxsched.core.search import UNBOUNDED, Budget
+from fluxsched.core.shape import Shape
 from fluxsched.core.view import View
 from fluxsched.core.witness import Booking, Shadows, Verdict, allowed_at, fit_now, still_works, thrifty
 
 _PLACED_STEPS = 8
+
+
+class _Spare(Struct):
+    """The most that a head can spare at its start."""
+
+    version: int  # the board's
+    whole: int
+    cores: int
+    gpus: int
+    ranks: BitMap | None  # where it needs every node that is idle by then: the others
+
+    def rules_out(self, shape: Shape, view: View) -> bool:
+        size = shape.size
+        if size.whole > self.whole or size.cores > self.cores or size.gpus > self.gpus:
+            return True
+        return self.ranks is not None and shape.only is not None and not shape.fits(view, self.ranks)
 
 
 class Easy(Rule):
@@ -27,8 +45,7 @@ class Easy(Rule):
         super().__init__(board, queue)
         self._only_urgent = only_urgent
         self._shadows = Shadows(board, queue)
-        # For each head: the board's version when it was last looked at, and the most that it can spare.
-        self._checked: dict[int, tuple[int, tuple[int, int, int]]] = {}
+        self._checked: dict[int, _Spare] = {}  # by head
         self._counted: tuple[int, int, float, int] = (-1, 0, 0.0, 0)  # version, units, start, spare units
 
     def follow(self, tenure: Tenure, held: bool) -> None:
@@ -127,11 +144,9 @@ class Easy(Rule):
     def _squeeze(self, key: Key, pool: Pool, now: float, budget: Budget) -> Verdict:
         """Compare counts; try the best fit, with the heads placed again; then keep off their witnesses."""
         group, board, queue = key[5], self.board, self.queue
-        size = group.shape.size
         if queue.leads(pool.fronts[0], pool):
             for booking in self._at_stake(key, [(pool.fronts[0], pool)], now, budget):
-                whole, cores, gpus = self._checked[booking.group.id][1]
-                if size.whole > whole or size.cores > cores or size.gpus > gpus:
+                if self._checked[booking.group.id].rules_out(group.shape, board.view):
                     return booking.start - now
         budget.steps -= _PLACED_STEPS
         least = fit_now(board, group, pool, now, grow=False)
@@ -188,13 +203,15 @@ class Easy(Rule):
         """A single need can always be placed again, so its witness is put off until somebody asks for it."""
         board, size = self.board, head.shape.size
         old, checked = self.bookings.get(head.id), self._checked.get(head.id)
-        if checked and checked[0] == board.version and (old is None or old.start >= now):
+        if checked and checked.version == board.version and (old is None or old.start >= now):
             return old
         self.listens = True
         shadow = self._shadows.of(pool)
         start = self._earliest(head, pool, shadow, now, budget)
         idle, cores, gpus = shadow.view.most(pool.usable)
-        self._checked[head.id] = (board.version, (idle - size.whole, cores - size.cores, gpus - size.gpus))
+        others = pool.usable - shadow.view.idle if idle == size.whole > 0 else None
+        spare = (idle - size.whole, cores - size.cores, gpus - size.gpus)
+        self._checked[head.id] = _Spare(board.version, *spare, others)
         self.bookings.pop(head.id, None)
         if start == inf:
             return None
