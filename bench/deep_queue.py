@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ _NODES = 16_384
 _BATCH = 256
 _SAMPLES = 200
 _PATIENCE = 0.2  # seconds after which a free is taken to have made room for nobody
+
+_Workload = Callable[[random.Random, int], Iterator[dict[str, Any]]]
 
 
 def _resident_bytes() -> int:
@@ -114,9 +117,7 @@ def _pinned(rng: random.Random, jobs: int) -> Iterator[dict[str, Any]]:
         yield whole_nodes(1, rng.randint(600, 86_400)).jobspec(constraints={"hostlist": [f"n{job % _NODES}"]})
 
 
-async def _measure(
-    workload: Callable[[random.Random, int], Iterator[dict[str, Any]]], jobs: int
-) -> dict[str, float]:
+async def _measure(workload: _Workload, jobs: int) -> dict[str, float]:
     rng = random.Random(1)
     with tempfile.TemporaryDirectory() as folder:
         rig = _Rig(Path(folder))
@@ -149,14 +150,20 @@ async def _measure(
     return figures
 
 
-def measure(quick: bool = False) -> dict[str, float]:
+def _run(workload: _Workload, jobs: int) -> dict[str, float]:
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
+    return asyncio.run(_measure(workload, jobs))
+
+
+def measure(quick: bool = False) -> dict[str, float]:
+    """Each workload has a process of its own, or the second would reuse the memory that the first gave up."""
     jobs = 50_000 if quick else 1_000_000
-    return {
-        f"{workload.__name__[1:]}.{name}": value
-        for workload in (_shapes, _pinned)
-        for name, value in asyncio.run(_measure(workload, jobs)).items()
-    }
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        return {
+            f"{workload.__name__[1:]}.{name}": value
+            for workload in (_shapes, _pinned)
+            for name, value in pool.submit(_run, workload, jobs).result().items()
+        }
 
 
 if __name__ == "__main__":
