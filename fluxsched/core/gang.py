@@ -106,11 +106,13 @@ class Gang:
         counts.subtract(self.waiting[job].ask.role for job in self.impossible)
         return Counter({role: min(count, self._most(role) or count) for role, count in counts.items()})
 
-    def complete(self) -> bool:
-        usable = self._usable()
-        return usable.total() >= self.terms.min and all(
-            usable[role.name] >= role.min for role in self.terms.roles
+    def _meets_minimum(self, by_role: Counter[str]) -> bool:
+        return by_role.total() >= self.terms.min and all(
+            by_role[role.name] >= role.min for role in self.terms.roles
         )
+
+    def complete(self) -> bool:
+        return self._meets_minimum(self._usable())
 
     def further(self, most: int) -> list[Job]:
         """Up to `most` of the waiting members that could join once the oldest have made up the minimum."""
@@ -128,10 +130,7 @@ class Gang:
         return sorted(beyond, key=Job.key)[missing : missing + most]
 
     def suffices(self, members: list[Holding]) -> bool:
-        roles = Counter(each.ask.role for each in members if each.ask)
-        return len(members) >= self.terms.min and all(
-            roles[role.name] >= role.min for role in self.terms.roles
-        )
+        return self._meets_minimum(Counter(each.ask.role for each in members if each.ask))
 
     def shortfall(self) -> str:
         usable = self._usable()
