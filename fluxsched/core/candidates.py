@@ -81,24 +81,25 @@ class Candidates:
         )
 
     def find(
-        self, group: Group, view: View, allowed: BitMap, barred: Placement, time: float
+        self, group: Group, view: View, allowed: BitMap, barred: Placement
     ) -> tuple[list[Victim], Fit] | None:
-        """The victims that would make room at `time`, and the fit. It changes `view`, and nothing else.
+        """The victims that would make room now, and the fit. It changes `view`, and nothing else.
 
         `barred` is what others have been promised of the running jobs' resources.
         """
-        victims = self.ripe(group, allowed, time)
+        now = self._books.now
+        victims = self.ripe(group, allowed, now)
         if all(victim.firm for victim in victims):
             return self._among(victims, group, view, allowed, barred)
         found = self._among(victims, group, view.copy(), allowed, barred)
         if found and not any(victim.firm for victim in found[0]):
             return found
         # Any members may be the ones above a minimum. The youngest did not do, so see which would.
-        loose = self._among(self.ripe(group, allowed, time, None), group, view.copy(), allowed, barred)
+        loose = self._among(self.ripe(group, allowed, now, None), group, view.copy(), allowed, barred)
         if loose is None:
             return found
         useful = {victim.jobs[0].id for victim in loose[0]}
-        other = self._among(self.ripe(group, allowed, time, useful), group, view, allowed, barred)
+        other = self._among(self.ripe(group, allowed, now, useful), group, view, allowed, barred)
         return other if other and (not found or cost_of(other[0]) < cost_of(found[0])) else found
 
     def _among(

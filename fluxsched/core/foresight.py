@@ -34,9 +34,12 @@ class Foresight:
         """The reservation of a head that will start by preempting, sooner than it could otherwise."""
         old = self.known.get(head.id)
         if not self._is_known(head) or (old and old.group is not head):
-            found = self.find(head, pool.usable, self._books.now)
-            self.known[head.id] = found[0] if found else None
+            self.known[head.id] = self._reserve(head, pool)
         return self.known[head.id]
+
+    def _reserve(self, head: Group, pool: Pool) -> Booking | None:
+        found = self.find(head, pool.usable, self._books.now)
+        return found[0] if found else None
 
     def more_room(self) -> None:
         """A free can only bring a reservation forward, so among many jobs it need not be seen at once."""
@@ -53,10 +56,7 @@ class Foresight:
         """As `booking`, for a question that must change nothing."""
 
         def read(head: Group, pool: Pool) -> Booking | None:
-            if self._is_known(head):
-                return self.known[head.id]
-            found = self.find(head, pool.usable, self._books.now)
-            return found[0] if found else None
+            return self.known[head.id] if self._is_known(head) else self._reserve(head, pool)
 
         return cache(read)
 
@@ -89,8 +89,12 @@ class Foresight:
         books, board = self._books, self._books.board
         if group.priority <= self._candidates.lowest_priority:
             return None
+        if not (ripe := self._ripening(group, nodes)):
+            return None
+        trial, next_try = Trial(group.shape, board.view.copy(), nodes), 1
+        if trial.fits():
+            return None
         spoken_for = self.spoken_for(now)
-        ripe = self._ripening(group, nodes)
         steps: list[tuple[float, float, Victim]] = []  # when it can be had, when it ends anyway, and what
         for tenure in board.by_end:
             for end, holder, part in spoken_for.get(tenure[1], (tenure,)):
@@ -100,9 +104,6 @@ class Foresight:
                 else:
                     steps.append((end, end, Victim((), part, 1, 0)))
         steps.sort(key=itemgetter(0))
-        trial, next_try = Trial(group.shape, board.view.copy(), nodes), 1
-        if not ripe or trial.fits():
-            return None
         for done, (time, _, victim) in enumerate(steps, 1):
             trial.evict(victim)
             if done == len(steps) or (done >= next_try and steps[done][0] > time):

@@ -211,20 +211,14 @@ class Preemption:
             key = self._hopefuls[0]
             group, shorter = key[5], None
             if group.queued and not (lane := queue.lanes[group.shape]).aside:
-                allowed = allowed_at(books.board, group, lane.pool, books.now)
-                hopeless = group in self._hopeless
-                if (
-                    not planned
-                    and not hopeless
-                    and group.shape.attempt(books.board.view, allowed)
-                    and planner.would_start(key, lane.pool, books.now)
-                ):
-                    return
-                budget.steps -= not hopeless
-                if hopeless:
+                if group in self._hopeless:
                     shorter = self._shorter(group, lane, [])
-                elif self.candidates.could_make_room(group, lane.pool.usable):
-                    budget.steps -= 8 + len(self.candidates.all) // 4
+                elif not planned and self._starts_unaided(key, lane.pool):
+                    return
+                elif not self.candidates.could_make_room(group, lane.pool.usable):
+                    budget.steps -= 1
+                else:
+                    budget.steps -= 9 + len(self.candidates.all) // 4
                     protected, found = self._search(group, lane.pool, books.settings.overdue_grace)
                     if protected is None and not planned and not planner.rule.idle():
                         return
@@ -236,6 +230,11 @@ class Preemption:
                             self._hopeless.add(group)
             heappop(self._hopefuls)
             self._hope_for(shorter)
+
+    def _starts_unaided(self, key: Key, pool: Pool) -> bool:
+        books, group = self._books, key[5]
+        fit = group.shape.attempt(books.board.view, allowed_at(books.board, group, pool, books.now))
+        return bool(fit) and books.planner.would_start(key, pool, books.now)
 
     def _search(
         self, group: Group, pool: Pool, lag: float
@@ -269,7 +268,7 @@ class Preemption:
         barred = self._wanted()
         for booking in protected:
             barred = machine.cover(barred, Placement(NO_RANKS, booking.witness.shares))
-        return self.candidates.find(group, view, allowed, barred, now)
+        return self.candidates.find(group, view, allowed, barred)
 
     def _claim(self, group: Group, victims: list[Victim], fit: Fit, start: Start) -> None:
         books = self._books
