@@ -74,9 +74,7 @@ class Manager:
 
     def _restore(self, job: StoredJob, now: float) -> None:
         record = job.record
-        record.reason_pending, record.t_estimate = _HELD if record.held else "", None
-        if record.held:
-            self.held[record.id] = None
+        self._set_held(record, record.held)
         if record.notice:  # the holder may not have heard of it
             record.notice.deadline = max(record.notice.deadline, now + self.settings.grace)
         self.books.add(job)
@@ -144,8 +142,7 @@ class Manager:
             if ask.gang:
                 record.gang, record.role = ask.gang.name, ask.role
             if hold:
-                record.held, record.reason_pending = True, _HELD
-                self.held[job_id] = None
+                self._set_held(record, True)
             jobs.append(job := StoredJob(record, draft.jobspec, preemptible=ask.preemption is not None))
             self.books.add(job)
             self.books.changed(job)
@@ -163,13 +160,17 @@ class Manager:
         if record.state != "pending":
             raise wrong_state(record, "only a pending job can be held or let go")
         if record.held != held:
-            if held:
-                self.held[record.id] = None
-            else:
-                del self.held[record.id]
             self.capped.pop(record.id, None)
-            record.held, record.reason_pending, record.t_estimate = held, _HELD if held else "", None
+            self._set_held(record, held)
             self.books.changed(job)
+
+    def _set_held(self, record: Job, held: bool) -> None:
+        """Either way, what the scheduler last said of the job no longer holds."""
+        record.held, record.reason_pending, record.t_estimate = held, _HELD if held else "", None
+        if held:
+            self.held[record.id] = None
+        else:
+            self.held.pop(record.id, None)
 
     def wants_resources(self, job: StoredJob) -> bool:
         record = job.record
@@ -358,9 +359,9 @@ class Manager:
             self._charge(record, -1, now)
         self._set_cause(job, cause, note)
         self.capped.pop(record.id, None)
-        self.held.pop(record.id, None)
-        record.state, record.t_end, record.reason_pending, record.held = state, now, "", False
-        record.R = record.notice = record.t_estimate = record.expiration = None
+        self._set_held(record, False)
+        record.state, record.t_end = state, now
+        record.R = record.notice = record.expiration = None
         self.books.changed(job)
         if record.gang and job.gang not in self.books.by_gang:
             name = template_key(*job.gang)
