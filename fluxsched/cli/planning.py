@@ -12,7 +12,7 @@ from fluxsched.api import scheduler_messages as wire
 from fluxsched.api.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
-from fluxsched.cli.timeline import LEGEND, add_withheld, draw_plan
+from fluxsched.cli.timeline import LEGEND, draw_plan, fetch_plan
 from fluxsched.cli.times import clock, from_now, parse_time, span
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import counted
@@ -77,10 +77,9 @@ def _account(daemon: Daemon, account: wire.Why, now: float) -> Iterator[str]:
 @connected
 def plan(daemon: Daemon, limit: int, as_json: bool) -> None:
     """Show when jobs should end and start."""
-    found = daemon.call(wire.PLAN, wire.PlanWish(limit))
     if as_json:
-        return show_json(found)
-    add_withheld(found, daemon.withheld(max(0, limit - len(found.waiting))).jobs)
+        return show_json(daemon.call(wire.PLAN, wire.PlanWish(limit)))
+    found = fetch_plan(daemon, limit)
     if found.running or found.waiting or found.reservations:
         show([*draw_plan(found, daemon.label, shutil.get_terminal_size((110, 24)).columns), LEGEND])
         if limit in (len(found.running), len(found.waiting)):

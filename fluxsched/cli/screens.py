@@ -12,7 +12,7 @@ from fluxsched.api import scheduler_messages as wire
 from fluxsched.api.rpc import ApiError
 from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import table, user_name
-from fluxsched.cli.timeline import add_withheld, draw_plan
+from fluxsched.cli.timeline import draw_plan, fetch_plan
 from fluxsched.cli.times import from_now
 from fluxsched.formats.errors import counted
 from fluxsched.formats.idset import bits, format_idset, parse_idset, parse_mask
@@ -106,9 +106,7 @@ def nodes(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
 
 
 def _fetch_plan(daemon: Daemon, window: Window) -> wire.Plan:
-    found = daemon.call(wire.PLAN, wire.PlanWish(limit := min(_DEEPEST, window.offset + window.rows)))
-    add_withheld(found, daemon.withheld(max(0, limit - len(found.waiting))).jobs)
-    return found
+    return fetch_plan(daemon, min(_DEEPEST, window.offset + window.rows))
 
 
 def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:

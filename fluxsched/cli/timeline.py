@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from math import ceil
 
 from fluxsched.api import scheduler_messages as wire
-from fluxsched.api.messages import Job
+from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import table, user_name, width
 from fluxsched.cli.times import from_now, span
 
@@ -15,13 +15,15 @@ _NARROW = (0, 1, 4, 5, 6, 7)
 _LEAST_BAR = 12
 
 
-def add_withheld(plan: wire.Plan, jobs: list[Job]) -> None:
-    """The scheduler does not know of them, but to their users they wait like any other."""
-    for job in jobs:
+def fetch_plan(daemon: Daemon, limit: int) -> wire.Plan:
+    """With the withheld jobs: the scheduler does not know of them, but to their users they wait too."""
+    plan = daemon.call(wire.PLAN, wire.PlanWish(limit))
+    for job in daemon.withheld(max(0, limit - len(plan.waiting))).jobs:
         state = "held" if job.held else "capped"
         plan.waiting.append(
             wire.Planned(job.id, state, job.user, job.priority, job.nodes, job.cores, job.gpus, gang=job.gang)
         )
+    return plan
 
 
 def draw_plan(plan: wire.Plan, label: Callable[[int], str], columns: int) -> Iterator[str]:
