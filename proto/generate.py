@@ -15,9 +15,9 @@ from typing import Any
 import msgspec
 from pyroaring import AbstractBitMap
 
-import fluxsched.api
-from fluxsched.api.messages import EVENT, Event
-from fluxsched.api.rpc import Method
+import fluxsched.api.schema
+from fluxsched.api.schema.messages import EVENT, Event
+from fluxsched.api.schema.rpc import Method
 from fluxsched.formats.resource_set import R
 from fluxsched.protocol.payloads import MESSAGES
 
@@ -32,8 +32,8 @@ _OPAQUE = {
 
 
 def methods() -> list[Method[Any, Any]]:
-    names = [each.name for each in pkgutil.iter_modules(fluxsched.api.__path__)]
-    modules = [importlib.import_module(f"fluxsched.api.{name}") for name in names]
+    names = [each.name for each in pkgutil.iter_modules(fluxsched.api.schema.__path__)]
+    modules = [importlib.import_module(f"fluxsched.api.schema.{name}") for name in names]
     found = {value for module in modules for value in vars(module).values() if isinstance(value, Method)}
     return sorted(found, key=lambda method: method.name)
 

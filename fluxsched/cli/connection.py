@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from fluxsched.api import messages as api
-from fluxsched.api.rpc import ApiError, Code, Method, Unreachable
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema.rpc import ApiError, Code, Method, Unreachable
 from fluxsched.cli.output import complain
 from fluxsched.formats.errors import FluxschedError, FormatError
 from fluxsched.formats.job_id import format_f58, parse_job_id

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from fluxsched.core.settings import POLICIES, PolicyName
+from fluxsched.core.model.settings import POLICIES, PolicyName
 from fluxsched.formats.errors import FluxschedError, quoted
 
 _TASK = "rc1.d/fluxsched.py"

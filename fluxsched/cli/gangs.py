@@ -4,9 +4,9 @@ import time
 
 import click
 
-from fluxsched.api import messages as api
-from fluxsched.api import scheduler_messages as wire
-from fluxsched.api.users import user_id
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
+from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, parsed
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
 from fluxsched.cli.times import from_now

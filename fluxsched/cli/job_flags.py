@@ -9,7 +9,7 @@ from typing import Any, get_args
 import click
 from msgspec import Struct
 
-from fluxsched.api.messages import DEFAULT_PRIORITY
+from fluxsched.api.schema.messages import DEFAULT_PRIORITY
 from fluxsched.cli.connection import parsed, with_options
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FormatError, quoted

@@ -7,11 +7,11 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from fluxsched.api import messages as api
-from fluxsched.api import scheduler_messages as wire
-from fluxsched.api.messages import FINISHED, Job
-from fluxsched.api.rpc import Method
-from fluxsched.api.users import user_id
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
+from fluxsched.api.schema.messages import FINISHED, Job
+from fluxsched.api.schema.rpc import Method
+from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
 from fluxsched.cli.times import from_now, span

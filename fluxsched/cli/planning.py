@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import click
 
-from fluxsched.api import messages as api
-from fluxsched.api import scheduler_messages as wire
-from fluxsched.api.users import user_id
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
+from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
 from fluxsched.cli.timeline import LEGEND, draw_plan, fetch_plan

@@ -11,7 +11,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from fluxsched.core.settings import POLICIES, PolicyName
+from fluxsched.core.model.settings import POLICIES, PolicyName
 from fluxsched.formats.errors import FluxschedError, counted, quoted
 from fluxsched.formats.request import PreemptMode
 from fluxsched.formats.text import name_of

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import click
 from pyroaring import BitMap
 
-from fluxsched.api import messages as api
-from fluxsched.api import scheduler_messages as wire
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.cli.connection import Daemon, connected
 from fluxsched.cli.output import json_option, show, show_json, table
 from fluxsched.cli.tree import draw_graph

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pyroaring import BitMap
 
-from fluxsched.api import messages as api
-from fluxsched.api import scheduler_messages as wire
-from fluxsched.api.rpc import ApiError
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
+from fluxsched.api.schema.rpc import ApiError
 from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import table, user_name
 from fluxsched.cli.timeline import draw_plan, fetch_plan

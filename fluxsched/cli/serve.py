@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from fluxsched.api.keys import is_literal_key, write_keys
-from fluxsched.api.locations import default_state_dir
-from fluxsched.core.settings import POLICIES
+from fluxsched.api.transport.keys import is_literal_key, write_keys
+from fluxsched.api.transport.locations import default_state_dir
+from fluxsched.core.model.settings import POLICIES
 from fluxsched.formats.errors import FluxschedError
 
 _PATH = click.Path(path_type=Path, readable=False)

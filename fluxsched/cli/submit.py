@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fluxsched.api.messages import MAX_SUBMIT
-from fluxsched.api.rpc import ApiError, Code
+from fluxsched.api.schema.messages import MAX_SUBMIT
+from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.cli.connection import Daemon, connected
 from fluxsched.cli.job_flags import JobFlags, job_options
 from fluxsched.cli.output import complain, json_option, show, show_json

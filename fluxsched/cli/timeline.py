@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from math import ceil
 
-from fluxsched.api import scheduler_messages as wire
+from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import table, user_name, width
 from fluxsched.cli.times import from_now, span

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from fluxsched.api import scheduler_messages as wire
+from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.formats.errors import counted
 from fluxsched.formats.idset import format_mask, parse_mask
 from fluxsched.formats.memory import format_memory

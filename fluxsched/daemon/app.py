@@ -14,29 +14,29 @@ import structlog
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fluxsched.api import messages
-from fluxsched.api.locations import SOCKET_NAME
-from fluxsched.api.rpc import ApiError, Caller, Code
-from fluxsched.api.security import Security, check_endpoint, load_security
-from fluxsched.api.server import Server
-from fluxsched.api.unix_listener import UnixListener
-from fluxsched.core.settings import PolicyName
-from fluxsched.daemon.collector import keep_collections_short
+from fluxsched.api.schema import messages
+from fluxsched.api.schema.rpc import ApiError, Caller, Code
+from fluxsched.api.server.server import Server
+from fluxsched.api.server.unix_listener import UnixListener
+from fluxsched.api.transport.locations import SOCKET_NAME
+from fluxsched.api.transport.security import Security, check_endpoint, load_security
+from fluxsched.core.model.settings import PolicyName
 from fluxsched.daemon.config import Config, changes_needing_restart, check_references, load_config
 from fluxsched.daemon.logs import configure_logs
-from fluxsched.daemon.metrics_port import MetricsPort
+from fluxsched.daemon.metrics.counters import Counters
+from fluxsched.daemon.metrics.metrics_port import MetricsPort
+from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.state_dir import locked
 from fluxsched.daemon.systemd import Systemd
-from fluxsched.daemon.tally import Tally
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.importers.overlay import load_overlay
 from fluxsched.protocol.link import Link
 
 if TYPE_CHECKING:
-    from fluxsched.api.zmq_sockets import Router
-    from fluxsched.daemon.scheduler import SchedulerService
-    from fluxsched.daemon.scheduler_port import SchedulerPort
+    from fluxsched.api.transport.zmq_sockets import Router
+    from fluxsched.daemon.links.scheduler_port import SchedulerPort
+    from fluxsched.daemon.service.scheduler import SchedulerService
     from fluxsched.manager.methods import ManagerMethods
     from fluxsched.manager.service import ManagerService
 
@@ -140,13 +140,13 @@ class Daemon:
         manager_methods = None if outside else self._make_manager(server, parts)
         if not options.bind:
             self._make_scheduler(server, manager_methods)
-        tally = Tally(self.scheduler)
-        self._metrics = MetricsPort(self.config.metrics, options.state_dir, tally, self.manager)
-        self._spawn(tally.probe_loop())
+        counters = Counters(self.scheduler)
+        self._metrics = MetricsPort(self.config.metrics, options.state_dir, counters, self.manager)
+        self._spawn(counters.probe_loop())
         if self._systemd.watchdog_period:
             self._spawn(self._systemd.feed_watchdog())
         if api.listen:
-            from fluxsched.api.zmq_listener import ZmqListener
+            from fluxsched.api.server.zmq_listener import ZmqListener
 
             self._client_router = parts.enter_context(
                 closing(ZmqListener(server, api.listen, self._security))
@@ -157,7 +157,7 @@ class Daemon:
                 self.scheduler.run(self._connector(), broker=bool(options.flux), replace=options.replace)
             )
         elif self.manager and options.bind:
-            from fluxsched.daemon.scheduler_port import SchedulerPort
+            from fluxsched.daemon.links.scheduler_port import SchedulerPort
 
             port = parts.enter_context(closing(SchedulerPort(self.manager, options.bind, self._security)))
             log.info("listening for a scheduler", endpoint=port.router.endpoint)
@@ -167,9 +167,9 @@ class Daemon:
         self._spawn(self._answer_clients(parts.enter_context(closing(listener)), self._metrics))
 
     def _make_scheduler(self, server: Server, manager: "ManagerMethods | None") -> None:
-        from fluxsched.api.scheduler_messages import PAUSE
-        from fluxsched.api.scheduler_methods import SchedulerMethods
-        from fluxsched.daemon.scheduler import SchedulerService
+        from fluxsched.api.schema.scheduler_messages import PAUSE
+        from fluxsched.api.server.scheduler_methods import SchedulerMethods
+        from fluxsched.daemon.service.scheduler import SchedulerService
 
         config, path = self.config, self.options.config
         overlay = load_overlay(config.topology, path.parent if path else Path.cwd())
@@ -202,10 +202,10 @@ class Daemon:
 
             return partial(connect_embedded, self.manager)
         if self.options.connect:
-            from fluxsched.daemon.zmq_link import connect_manager
+            from fluxsched.daemon.links.zmq_link import connect_manager
 
             return partial(connect_manager, self.options.connect, self._security)
-        from fluxsched.daemon.flux_link import connect_flux
+        from fluxsched.daemon.links.flux_link import connect_flux
 
         return partial(connect_flux, self.options.flux or "")
 

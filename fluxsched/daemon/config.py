@@ -11,12 +11,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field, inspect
 
-from fluxsched.api.keys import is_literal_key
-from fluxsched.api.users import user_id
-from fluxsched.core.orders import load_order
-from fluxsched.core.settings import Settings
+from fluxsched.api.transport.keys import is_literal_key
+from fluxsched.api.transport.users import user_id
+from fluxsched.core.model.orders import load_order
+from fluxsched.core.model.settings import Settings
 from fluxsched.daemon.logs import LogSettings
-from fluxsched.daemon.metrics_port import MetricsSettings
+from fluxsched.daemon.metrics.metrics_port import MetricsSettings
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.text import read_text

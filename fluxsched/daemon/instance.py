@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from fluxsched.api.locations import default_state_dir
-from fluxsched.core.settings import PolicyName
-from fluxsched.daemon.notes import FILE_NAME, Notes
+from fluxsched.api.transport.locations import default_state_dir
+from fluxsched.core.model.settings import PolicyName
+from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
 from fluxsched.daemon.state_dir import locked
 from fluxsched.formats.errors import FluxschedError
 
@@ -65,7 +65,7 @@ def _check(instance: _Instance) -> None:
         check_config(Path(instance.config), instance.nested)
     if chosen := instance.chosen_state_dir:
         with locked(Path(chosen)):
-            Notes(Path(chosen) / FILE_NAME).close()
+            StateStore(Path(chosen) / FILE_NAME).close()
     print(json.dumps(chosen))
 
 
@@ -84,7 +84,7 @@ def _serve(instance: _Instance) -> None:
     if sys.platform == "linux":  # a broker that has died already is found out by the first connection
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
     from fluxsched.daemon.app import Options, run_daemon
-    from fluxsched.daemon.scheduler import CoreFailed
+    from fluxsched.daemon.service.scheduler import CoreFailed
 
     state_dir = default_state_dir(instance.uri)
     config = Path(instance.config) if instance.config else None

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO, TextIO
 import msgpack
 import msgspec
 
-from fluxsched.core.decisions import Decision
-from fluxsched.core.events import Event, Restore, Submit
-from fluxsched.core.snapshot import Snapshot
+from fluxsched.core.engine.snapshot import Snapshot
+from fluxsched.core.model.decisions import Decision
+from fluxsched.core.model.events import Event, Restore, Submit
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.request import Ask, Request
 from fluxsched.formats.text import name_of, open_text

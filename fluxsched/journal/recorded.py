@@ -9,11 +9,11 @@ from typing import Any
 import structlog
 from msgspec.structs import astuple
 
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Decision, Refused
-from fluxsched.core.events import Event, Inventory, Restore, Submit
-from fluxsched.core.settings import Settings
-from fluxsched.core.snapshot import Snapshot
+from fluxsched.core.engine.core import Core
+from fluxsched.core.engine.snapshot import Snapshot
+from fluxsched.core.model.decisions import Decision, Refused
+from fluxsched.core.model.events import Event, Inventory, Restore, Submit
+from fluxsched.core.model.settings import Settings
 from fluxsched.formats.request import Request
 from fluxsched.journal import records, segments
 from fluxsched.journal.records import DECIDE, EVENT, JOB, REQUEST, SNAPSHOT
@@ -55,7 +55,7 @@ class RecordedCore(Core):
     def flush(self) -> None:
         """Hand the records to the operating system, and open a new segment if it is time."""
         self._journal.write()
-        if self._journal.wants_snapshot() and not self.books.out:  # a snapshot lacks undelivered decisions
+        if self._journal.wants_snapshot() and not self.state.out:  # a snapshot lacks undelivered decisions
             self._journal.begin(self.snapshot())
             self._journal.write()
 

@@ -5,9 +5,9 @@ from itertools import zip_longest
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Decision, Grant, Refused, Remember
-from fluxsched.core.snapshot import Snapshot
+from fluxsched.core.engine.core import Core
+from fluxsched.core.engine.snapshot import Snapshot
+from fluxsched.core.model.decisions import Decision, Grant, Refused, Remember
 from fluxsched.formats.errors import quoted
 from fluxsched.formats.idset import format_idset, format_mask
 from fluxsched.journal import records

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Container
 
-from fluxsched.api.messages import EVENT, FINISHED, Event, Job, Resources
-from fluxsched.api.rpc import ApiError, Caller, Code, Later
+from fluxsched.api.schema.messages import EVENT, FINISHED, Event, Job, Resources
+from fluxsched.api.schema.rpc import ApiError, Caller, Code, Later
 
 
 class Audience:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
-from fluxsched.api.messages import FINISHED, Job
+from fluxsched.api.schema.messages import FINISHED, Job
 from fluxsched.manager.job import GangKey, StoredJob
 from fluxsched.manager.shares import Account
 from fluxsched.manager.targets import SavedTargets

@@ -7,7 +7,7 @@ from operator import add, sub
 from msgspec import Struct
 from sortedcontainers import SortedList
 
-from fluxsched.api.users import user_id
+from fluxsched.api.transport.users import user_id
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.manager.job import StoredJob, Totals, total
 from fluxsched.manager.settings import Caps, ManagerSettings

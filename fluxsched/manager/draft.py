@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from msgspec import Raw, Struct
 
-from fluxsched.api.rpc import ApiError, Code
+from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.request import Ask, Request

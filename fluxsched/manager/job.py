@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from fluxsched.api.messages import Job
+from fluxsched.api.schema.messages import Job
 from fluxsched.formats.attributes import MAX_NAME
 from fluxsched.formats.idset import parse_idset, parse_mask, parse_runs
 from fluxsched.formats.request import Vertex

@@ -13,8 +13,8 @@ from functools import partial
 
 from msgspec import Raw
 
-from fluxsched.api.messages import Job, Notice, State
-from fluxsched.api.rpc import ApiError, Code
+from fluxsched.api.schema.messages import Job, Notice, State
+from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import FluxschedError, counted
 from fluxsched.formats.jobspec import MAX_DURATION

@@ -7,10 +7,10 @@ from typing import Any
 
 from pyroaring import BitMap
 
-from fluxsched.api import messages as api
-from fluxsched.api import scheduler_messages as wire
-from fluxsched.api.messages import FINISHED, Job
-from fluxsched.api.rpc import ApiError, Caller, Code, Handler, Handlers, Later
+from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
+from fluxsched.api.schema.messages import FINISHED, Job
+from fluxsched.api.schema.rpc import ApiError, Caller, Code, Handler, Handlers, Later
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.idset import format_idset
 from fluxsched.formats.resource_set import ResourceSet

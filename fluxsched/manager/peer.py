@@ -13,7 +13,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from pyroaring import BitMap
 
-from fluxsched.api.rpc import ApiError, encode
+from fluxsched.api.schema.rpc import ApiError, encode
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import format_idset
 from fluxsched.formats.resource_set import R

@@ -1,7 +1,7 @@
 """Elastic gangs. A role's target is simply how many live members it has, so it is stored with them."""
 
-from fluxsched.api.messages import Scale, Scaled
-from fluxsched.api.rpc import ApiError, Code
+from fluxsched.api.schema.messages import Scale, Scaled
+from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.formats.errors import FluxschedError, counted, quoted
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.manager.books import Template

@@ -13,8 +13,8 @@ from contextlib import suppress
 import structlog
 from msgspec import Raw
 
-from fluxsched.api.rpc import ApiError, Code
-from fluxsched.api.server import Server
+from fluxsched.api.schema.rpc import ApiError, Code
+from fluxsched.api.server.server import Server
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.manager.audience import Audience

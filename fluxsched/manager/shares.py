@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from fluxsched.api.messages import Job, UserUsage
+from fluxsched.api.schema.messages import Job, UserUsage
 from fluxsched.manager.settings import ManagerSettings
 
 LEVELS = 256  # fair share orders users within one priority, in this many steps

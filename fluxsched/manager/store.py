@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from fluxsched.api.rpc import ApiError, Code, encode
+from fluxsched.api.schema.rpc import ApiError, Code, encode
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.manager.books import Changes, Saved
 from fluxsched.manager.job import StoredJob

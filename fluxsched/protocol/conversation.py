@@ -11,10 +11,20 @@ from typing import Any, Protocol
 
 import structlog
 
-from fluxsched.core.annotations import Note
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
-from fluxsched.core.events import Cancel, Event, Expire, Free, Inventory, Recall, Signalled, Submit, Update
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
+from fluxsched.core.model.events import (
+    Cancel,
+    Event,
+    Expire,
+    Free,
+    Inventory,
+    Recall,
+    Signalled,
+    Submit,
+    Update,
+)
+from fluxsched.core.queries.annotations import Annotation
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.hostlist import format_hostlist, parse_hostlist
 from fluxsched.formats.idset import parse_idset
@@ -114,7 +124,7 @@ class Conversation:
             self.core.apply(event, self._now)
         except Refused as fault:
             log.warning("the core refused an event", why=str(fault))
-        if isinstance(event, Free) and event.id not in self.core.books.running:
+        if isinstance(event, Free) and event.id not in self.core.state.running:
             self._signals.ended(event.id)
 
     # The handshake
@@ -134,7 +144,7 @@ class Conversation:
         if self.core:
             down, shrink = parse_idset(news.down), parse_idset(news.shrink)
             properties = read_properties(news.property_add), read_properties(news.property_remove)
-            lifetime = self.core.machine.expiration
+            lifetime = self.core.cluster.expiration
             self._tell(Update(up, down, shrink, *properties, news.expiration))
             if self._broker and news.expiration not in (None, lifetime):
                 self._follow_lifetime(self.core, lifetime)
@@ -155,10 +165,10 @@ class Conversation:
 
     def _follow_lifetime(self, core: Core, old: float) -> None:
         """Flux moves the end of each job that has no limit with the instance's, and does not say so."""
-        for job, holding in list(core.books.running.items()):
-            unlimited = holding.ask and not holding.ask.duration and holding.expiration == old
+        for job, running_job in list(core.state.running.items()):
+            unlimited = running_job.ask and not running_job.ask.duration and running_job.expiration == old
             if unlimited and job not in self._replies.committing:
-                self._tell(Expire(job, core.machine.expiration))
+                self._tell(Expire(job, core.cluster.expiration))
 
     def _greeted(self) -> None:
         self._tell(Recall(self._hello.implied_notes | self._host.recall()))
@@ -171,7 +181,7 @@ class Conversation:
         core = self.core
         assert core
         self.ready = True
-        self._hello.reconcile(lambda job: job in core.books.running)
+        self._hello.reconcile(lambda job: job in core.state.running)
         self._hold.announced(_read_ready(response.payload).count, self._now)
 
     # Scheduling
@@ -196,7 +206,7 @@ class Conversation:
             if decisions := core.decide(now):
                 self._carry_out(decisions)
             self._signals.send(now, self._replies.committing)
-            self.wake_at = now if core.books.out else min(core.wake_at, self._signals.wake_at)
+            self.wake_at = now if core.state.out else min(core.wake_at, self._signals.wake_at)
         if backlog or requests.priorities:
             self.wake_at = now
 
@@ -229,18 +239,26 @@ class Conversation:
             log.error("the KVS refused a commit; its jobs wait again", why=response.error_text)
         else:
             self._hold.commit_succeeded()
-            up = core.machine.up
+            up = core.cluster.up
             if up is commit.up or all(each.placement.ranks <= up for each in commit.grants):
                 self._replies.succeed(commit)
                 return
             self._replies.retract(each.id for each in commit.grants)
         # The batch is taken back whole, so that no gang is split.
-        holdings = [core.books.running[each.id] for each in commit.grants]
-        for holding in holdings:
-            self._tell(Free(holding.id))
-        for holding in holdings:
-            assert holding.ask
-            self._tell(Submit(holding.id, holding.ask, holding.user, holding.priority, holding.submitted))
+        running_jobs = [core.state.running[each.id] for each in commit.grants]
+        for running_job in running_jobs:
+            self._tell(Free(running_job.id))
+        for running_job in running_jobs:
+            assert running_job.ask
+            self._tell(
+                Submit(
+                    running_job.id,
+                    running_job.ask,
+                    running_job.user,
+                    running_job.priority,
+                    running_job.submitted,
+                )
+            )
         for job in cancelled:
             self._tell(Cancel(job))
 
@@ -256,7 +274,7 @@ class Conversation:
             self._replies.retract(self._replies.committing)
         return self.take()
 
-    def annotate(self, notes: Iterable[Note]) -> None:
+    def annotate(self, notes: Iterable[Annotation]) -> None:
         for note in notes:
             self._replies.annotate(note)
 

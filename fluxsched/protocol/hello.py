@@ -8,7 +8,7 @@ from functools import partial
 import structlog
 from msgspec import Raw, Struct
 
-from fluxsched.core.events import Event, Free, Restore
+from fluxsched.core.model.events import Event, Free, Restore
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec

@@ -1,14 +1,14 @@
 """Turns placements into R."""
 
-from fluxsched.core.machine import Machine
-from fluxsched.core.placement import Placement
+from fluxsched.core.model.placement import Placement
+from fluxsched.core.resources.cluster import Cluster
 from fluxsched.formats.idset import format_idset, format_mask, format_runs, runs, sorted_runs
 from fluxsched.formats.resource_set import Children, Execution, R, RLite, write_entries
 from fluxsched.formats.scheduling import SchedulingKey
 
 
 def write_r(
-    machine: Machine,
+    cluster: Cluster,
     placement: Placement,
     start: float = 0.0,
     expiration: float = 0.0,
@@ -17,13 +17,13 @@ def write_r(
 ) -> R:
     """Properties that begin with `+` describe this instance, so RFC 20 keeps them out of a job's R."""
     whole, shares = placement.whole, placement.shares
-    if whole and not shares and len(machine.kinds) == 1:
+    if whole and not shares and len(cluster.node_types) == 1:
         spans = runs(whole)
-        cores, gpus, _ = machine.kinds[0].full
+        cores, gpus, _ = cluster.node_types[0].full
         lite = [RLite(format_runs(spans), Children(format_mask(cores), format_mask(gpus)))]
     elif whole:
         spans = runs(placement.ranks)
-        lite = write_entries(machine.entries(placement))
+        lite = write_entries(cluster.entries(placement))
     else:
         ranks = sorted(shares)
         spans = sorted_runs(ranks)
@@ -34,13 +34,13 @@ def write_r(
             RLite(format_runs(sorted_runs(alike)), Children(format_mask(cores), format_mask(gpus)))
             for (cores, gpus), alike in by_ids.items()
         ]
-    nodelist = [machine.hosts.hostlist_of_runs(spans)] if spans else []
+    nodelist = [cluster.hosts.hostlist_of_runs(spans)] if spans else []
     execution = Execution(lite, nodelist, start, expiration, placement.slots or None)
-    if machine.properties:
+    if cluster.properties:
         held = placement.ranks
         execution.properties = {
             name: format_idset(having & held)
-            for name, having in machine.properties.items()
+            for name, having in cluster.properties.items()
             if having.intersect(held) and (local_properties or not name.startswith("+"))
         } or None
-    return R(1, execution, scheduling.part(machine.entries(placement)) if scheduling else None)
+    return R(1, execution, scheduling.part(cluster.entries(placement)) if scheduling else None)

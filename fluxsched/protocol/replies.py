@@ -7,9 +7,9 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from pyroaring import BitMap
 
-from fluxsched.core.annotations import Note
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Grant
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Grant
+from fluxsched.core.queries.annotations import Annotation
 from fluxsched.formats.scheduling import SchedulingKey
 from fluxsched.protocol import kvs
 from fluxsched.protocol.message import RESPONSE, Message, shown
@@ -67,7 +67,7 @@ class Replies:
             address = self._unusual.get(response.id, address)
         else:
             address = self._unusual.pop(response.id, address)
-            self._core.books.annotated.discard(response.id)
+            self._core.state.annotated.discard(response.id)
         assert address
         self._rpc.outbox.append(Message(RESPONSE, _TOPIC, _encode(response), address[1], 0, 0, address[0]))
 
@@ -77,17 +77,17 @@ class Replies:
     def cancelled(self, job: int) -> None:
         self._send(AllocResponse(job, CANCEL))
 
-    def annotate(self, note: Note) -> None:
+    def annotate(self, note: Annotation) -> None:
         notes = SchedNotes(note.estimate if note.new_estimate else UNSET, shown(note.reason) or UNSET)
         self._send(AllocResponse(note.id, ANNOTATE, annotations=Annotations(notes)))
 
     def grant(self, grants: list[Grant]) -> None:
-        machine, key = self._core.machine, self._scheduling
+        cluster, key = self._core.cluster, self._scheduling
         written = [
-            (each.id, _encode(write_r(machine, each.placement, each.start, each.expiration, key)))
+            (each.id, _encode(write_r(cluster, each.placement, each.start, each.expiration, key)))
             for each in grants
         ]
-        commit = Commit(grants, written, machine.up)
+        commit = Commit(grants, written, cluster.up)
         if self._committed is None:
             self.succeed(commit)
             return
@@ -100,6 +100,6 @@ class Replies:
         self._rpc.call("kvs.commit", kvs.removal(jobs), lambda _: None)
 
     def succeed(self, commit: Commit) -> None:
-        annotated = self._core.books.annotated
+        annotated = self._core.state.annotated
         for job, r in commit.written:
             self._send(AllocResponse(job, SUCCESS, Raw(r), _CLEARED if job in annotated else None))

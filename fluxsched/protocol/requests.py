@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import structlog
 
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Refused
-from fluxsched.core.events import Cancel, Expire, Free, Prioritize, Submit
-from fluxsched.core.machine import union
-from fluxsched.core.placement import Placement
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Refused
+from fluxsched.core.model.events import Cancel, Expire, Free, Prioritize, Submit
+from fluxsched.core.model.placement import Placement
+from fluxsched.core.resources.cluster import union
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
@@ -92,7 +92,7 @@ class Requests:
             self._core.apply(Submit(alloc.id, ask, alloc.userid, alloc.priority, submitted), now)
         except Exception as fault:
             job = salvage_id(message.payload)
-            if job is None or job in self._core.books.running or self._core.books.waiting.get(job):
+            if job is None or job in self._core.state.running or self._core.state.waiting.get(job):
                 raise
             self.unreadable += 1
             self._replies.expect(job, message)
@@ -108,7 +108,7 @@ class Requests:
         if not free.final:
             ranks = union(parse_idset(entry.rank) for entry in _read_freed(free.R).execution.R_lite)
         self._core.apply(Free(free.id, ranks), now)
-        if free.id not in self._core.books.running:
+        if free.id not in self._core.state.running:
             self._signals.ended(free.id)
 
     def _cancel(self, message: Message, now: float) -> None:
@@ -140,16 +140,16 @@ class Requests:
     def _feasibility(self, message: Message, now: float) -> None:
         ask = parse_jobspec(_read_feasibility(message.payload).jobspec)
         try:
-            refusal = self._core.books.shapes.peek(ask.request).refusal
+            refusal = self._core.state.shapes.peek(ask.request).refusal
         except Exception as fault:
             refusal = _blame_jobspec(fault)
         self._answer(message, message.refuse(errno.EOVERFLOW, refusal) if refusal else message.reply())
 
     def _resource_status(self, message: Message, now: float) -> None:
-        machine = self._core.machine
-        present, busy = Placement(machine.present, {}), self._core.books.board.held(machine.present)
+        cluster = self._core.cluster
+        present, busy = Placement(cluster.present, {}), self._core.state.timeline.held(cluster.present)
         sets = [
-            write_r(machine, each, expiration=machine.expiration, local_properties=True)
-            for each in (present, busy, Placement(machine.down, {}))
+            write_r(cluster, each, expiration=cluster.expiration, local_properties=True)
+            for each in (present, busy, Placement(cluster.down, {}))
         ]
         self._answer(message, message.reply(payloads.ResourceStatusResponse(*sets)))

@@ -9,9 +9,9 @@ from math import inf
 import structlog
 from msgspec import Struct
 
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Continue, Evict, Hibernate, Stop
-from fluxsched.core.events import Event, Signalled
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Continue, Evict, Hibernate, Stop
+from fluxsched.core.model.events import Event, Signalled
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.message import ROLE_OWNER, Message, shown
 from fluxsched.protocol.payloads import HibernateRequest, KillRequest, RaiseRequest
@@ -60,7 +60,7 @@ class Signals:
         if not now < self.wake_at <= now + _RETRY:
             self.wake_at = inf
         for job, decisions in list(self._pending.items()):
-            if job not in self._core.books.running:
+            if job not in self._core.state.running:
                 self.ended(job)
             elif job in ungranted:
                 continue

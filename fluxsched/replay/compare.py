@@ -9,8 +9,8 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
-from fluxsched.core.events import Inventory
-from fluxsched.core.settings import Settings
+from fluxsched.core.model.events import Inventory
+from fluxsched.core.model.settings import Settings
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.replay.simulator import Outcome, Simulator
 from fluxsched.replay.trace import Trace

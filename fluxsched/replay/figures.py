@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from fluxsched.core.events import Inventory
+from fluxsched.core.model.events import Inventory
 from fluxsched.replay.machines import totals
 from fluxsched.replay.simulator import Outcome
 from fluxsched.replay.trace import Job, Trace

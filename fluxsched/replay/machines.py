@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pyroaring import BitMap
 
-from fluxsched.core.events import Inventory
+from fluxsched.core.model.events import Inventory
 from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.hostlist import MAX_HOSTS
 from fluxsched.formats.request import Vertex

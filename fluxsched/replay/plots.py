@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fluxsched.core.events import Inventory
-from fluxsched.core.placement import Placement
+from fluxsched.core.model.events import Inventory
+from fluxsched.core.model.placement import Placement
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.idset import bits, runs, sorted_runs

@@ -10,11 +10,11 @@ from heapq import heappop, heappush
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Continue, Decision, Deny, Evict, Grant, Hibernate, Refused, Stop
-from fluxsched.core.events import Expire, Free, Inventory, Signalled, Submit
-from fluxsched.core.placement import Placement
-from fluxsched.core.settings import Settings
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Continue, Decision, Deny, Evict, Grant, Hibernate, Refused, Stop
+from fluxsched.core.model.events import Expire, Free, Inventory, Signalled, Submit
+from fluxsched.core.model.placement import Placement
+from fluxsched.core.model.settings import Settings
 from fluxsched.replay.trace import Trace
 
 _REPORT_EVERY = 64
@@ -127,7 +127,7 @@ class Simulator:
         else:
             outcome.start[index] = now
             run = self._jobs[index].run
-        totals = self.core.machine.totals(grant.placement)
+        totals = self.core.cluster.totals(grant.placement)
         outcome.nodes[index], outcome.cores[index], outcome.gpus[index] = totals
         self._holders[grant.id] = _Holder(grant, now, now + run)
         heappush(self._frees, (now + run, grant.id))

@@ -10,8 +10,8 @@ from operator import attrgetter
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fluxsched.core.events import Event, Inventory, Reserve
-from fluxsched.core.settings import Settings
+from fluxsched.core.model.events import Event, Inventory, Reserve
+from fluxsched.core.model.settings import Settings
 from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
 from fluxsched.formats.jobspec_builder import build_resources

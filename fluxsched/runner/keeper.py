@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf
 
-from fluxsched.api.async_client import AsyncClient
-from fluxsched.api.lease import AsyncLease, LeaseEvent
-from fluxsched.api.messages import Job
+from fluxsched.api.client.async_client import AsyncClient
+from fluxsched.api.client.lease import AsyncLease, LeaseEvent
+from fluxsched.api.schema.messages import Job
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.runner.launch import find_host, launch
 from fluxsched.runner.order import SIGNALLED, Order

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from fluxsched.api.async_client import AsyncClient
-from fluxsched.api.lease import LeaseView
+from fluxsched.api.client.async_client import AsyncClient
+from fluxsched.api.client.lease import LeaseView
 from fluxsched.formats.errors import FluxschedError, quoted
 from fluxsched.formats.hostlist import expand_hostlist
 from fluxsched.importers.discovery import cpus_of_cores, gpu_environment

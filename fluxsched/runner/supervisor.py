@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from fluxsched.api.messages import FINISHED, Job
+from fluxsched.api.schema.messages import FINISHED, Job
 from fluxsched.runner import processes
 from fluxsched.runner.order import FAILED, SIGNALLED, TIMED_OUT, Order
 from fluxsched.runner.processes import Stopper, descendants, send, send_sparing_workers

@@ -3,7 +3,7 @@ import json
 import pytest
 from jsonschema import Draft202012Validator, ValidationError
 
-from fluxsched.api.rpc import encode
+from fluxsched.api.schema.rpc import encode
 from proto import generate
 from tests.manager.desk import Desk
 

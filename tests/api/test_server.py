@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from fluxsched.api.rpc import MAX_LINE, ApiError, Code, Later, Method, Params
-from fluxsched.api.server import Server
-from fluxsched.api.unix_listener import UnixListener
+from fluxsched.api.schema.rpc import MAX_LINE, ApiError, Code, Later, Method, Params
+from fluxsched.api.server.server import Server
+from fluxsched.api.server.unix_listener import UnixListener
 from fluxsched.client import AsyncClient
 from tests.daemon.running import rpc
 
@@ -143,7 +143,7 @@ async def test_an_endless_line_is_dropped(toy):
 
 
 async def test_a_client_that_never_reads_costs_little_and_is_dropped(toy, monkeypatch):
-    monkeypatch.setattr("fluxsched.api.unix_listener._CONGESTED_SECONDS", 0.3)
+    monkeypatch.setattr("fluxsched.api.server.unix_listener._CONGESTED_SECONDS", 0.3)
     with socket.socket(socket.AF_UNIX) as deaf:
         deaf.connect(str(toy.path))
         deaf.sendall((json.dumps(rpc("echo", text="x", times=2**20)) + "\n").encode() * 500)

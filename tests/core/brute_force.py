@@ -68,7 +68,7 @@ def fits(wants, free, sizes):
 
 def sizes_of(world, ranks):
     return {
-        rank: (world.core.machine.kind_of[rank].cores, world.core.machine.kind_of[rank].gpus)
+        rank: (world.core.cluster.type_of[rank].cores, world.core.cluster.type_of[rank].gpus)
         for rank in ranks
     }
 

@@ -3,8 +3,8 @@ from itertools import combinations
 
 import pytest
 
-from fluxsched.core import events as e
-from fluxsched.core.settings import POLICIES
+from fluxsched.core.model import events as e
+from fluxsched.core.model.settings import POLICIES
 from tests.core.brute_force import fits, free_of, random_want, sizes_of
 from tests.core.test_state_machine import RANKS, SEEDS, unlike_nodes
 from tests.core.world import World, machine, nodes

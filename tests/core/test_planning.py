@@ -4,11 +4,11 @@ from math import inf
 import pytest
 from pyroaring import BitMap
 
-from fluxsched.core import books
-from fluxsched.core import events as e
-from fluxsched.core.decisions import Refused
-from fluxsched.core.settings import POLICIES
-from fluxsched.core.why import varied
+from fluxsched.core.jobs import state as books
+from fluxsched.core.model import events as e
+from fluxsched.core.model.decisions import Refused
+from fluxsched.core.model.settings import POLICIES
+from fluxsched.core.queries.why import varied
 from tests.core.brute_force import Want, fits, free_of, random_want, sizes_of
 from tests.core.test_state_machine import SEEDS, unlike_nodes
 from tests.core.world import START, World, machine, nodes
@@ -288,7 +288,7 @@ def test_a_clash_is_refused_with_its_cause(event, cause):
     world.tell(e.Reserve("old", START + 200, START + 300, BitMap([3])))
     with pytest.raises(Refused, match=cause):
         world.tell(event)
-    assert list(world.core.books.board.calendar.reservations) == ["old"]
+    assert list(world.core.state.timeline.calendar.reservations) == ["old"]
 
 
 def test_a_restart_lets_no_more_jobs_without_a_limit_pass_a_head():

@@ -4,9 +4,9 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from fluxsched.core import events as e
-from fluxsched.core.decisions import Refused
-from fluxsched.core.settings import POLICIES
+from fluxsched.core.model import events as e
+from fluxsched.core.model.decisions import Refused
+from fluxsched.core.model.settings import POLICIES
 from tests.core.brute_force import fits, free_of, random_want, sizes_of
 from tests.core.test_state_machine import RANKS, SEEDS, unlike_nodes
 from tests.core.world import START, World, machine, nodes

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from pyroaring import BitMap
 
-from fluxsched.core import events as e
-from fluxsched.core.decisions import Refused
-from fluxsched.core.settings import POLICIES, Settings
+from fluxsched.core.model import events as e
+from fluxsched.core.model.decisions import Refused
+from fluxsched.core.model.settings import POLICIES, Settings
 from tests.core.brute_force import Want, fits, free_of, random_want, sizes_of
 from tests.core.world import World, machine, nodes, tree
 
@@ -42,7 +42,7 @@ class Scheduling(RuleBasedStateMachine):
         self.wants = {}
 
     def possible(self, parts):
-        sizes = sizes_of(self.world, self.world.core.machine.present)
+        sizes = sizes_of(self.world, self.world.core.cluster.present)
         return fits(parts, sizes, sizes)
 
     @rule(
@@ -113,7 +113,7 @@ TestScheduling.settings = settings(
 def drain(world):
     """With every node up and every job ending, all get their answer and nothing stays held."""
     world.update(up="0-99")
-    for name in list(world.core.books.board.calendar.reservations):
+    for name in list(world.core.state.timeline.calendar.reservations):
         world.tell(e.Unreserve(name))
     for _ in range(1000):
         world.advance(61)
@@ -128,8 +128,8 @@ def drain(world):
                 break
         world.free(*world.having("running"))
     assert not world.having("waiting")
-    assert world.core.books.board.view.idle == world.core.machine.ranks
-    assert not world.notes and not world.core.gangs.all and not world.core.books.waiting.size
+    assert world.core.state.timeline.view.idle == world.core.cluster.ranks
+    assert not world.notes and not world.core.gangs.all and not world.core.state.waiting.size
 
 
 def random_submission(rng, world):

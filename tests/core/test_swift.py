@@ -1,8 +1,8 @@
 import json
 import math
 
-from fluxsched.core.orders import QueuedJob
-from fluxsched.core.swift import Swift
+from fluxsched.core.model.orders import QueuedJob
+from fluxsched.core.policies.swift import Swift
 
 
 def job(limit=3600.0, cores=1, user=1, gpus=0, submitted=0.0):

@@ -5,13 +5,13 @@ from math import inf
 
 from pyroaring import BitMap
 
-from fluxsched.core import decisions as d
-from fluxsched.core import events as e
-from fluxsched.core.annotations import Annotator
-from fluxsched.core.core import Core
-from fluxsched.core.forecast import finish
-from fluxsched.core.settings import Settings
-from fluxsched.core.why import explain_wait
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model import decisions as d
+from fluxsched.core.model import events as e
+from fluxsched.core.model.settings import Settings
+from fluxsched.core.queries.annotations import Annotator
+from fluxsched.core.queries.forecast import finish
+from fluxsched.core.queries.why import explain_wait
 from fluxsched.formats.idset import bits, format_idset, format_mask, parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import parse_resource_set
@@ -160,7 +160,7 @@ class World:
 
     def _check_grant(self, job, grant):
         job.start, job.expiration = grant.start, grant.expiration
-        job.entries = self.core.machine.entries(grant.placement)
+        job.entries = self.core.cluster.entries(grant.placement)
         job.memory = {rank: share[2] for rank, share in grant.placement.shares.items()}
         job.units = {
             (rank, kind, number)
@@ -178,7 +178,7 @@ class World:
         assert all(count == 1 for count in holders.values()), "a lent core was lent again"
         for rank, amount in job.memory.items():
             used = amount + sum(other.memory.get(rank, 0) for other in others)
-            assert used <= self.core.machine.kind_of[rank].memory, (
+            assert used <= self.core.cluster.type_of[rank].memory, (
                 f"node {rank} has too little memory for {job}"
             )
 
@@ -217,7 +217,7 @@ class World:
 
     def update(self, up="", down="", shrink="", **more):
         up, down, shrink = map(parse_idset, (up, down, shrink))
-        self.up = (self.up | set(up & self.core.machine.present)) - set(down | shrink)
+        self.up = (self.up | set(up & self.core.cluster.present)) - set(down | shrink)
         self.tell(e.Update(up, down, shrink, **more))
 
     def advance(self, seconds):
@@ -240,8 +240,8 @@ class World:
         return True
 
     def restart(self):
-        shrunk, self.twin = self.core.machine.shrunk, None
-        self.core = Core(self.settings, self.core.machine.inventory())
+        shrunk, self.twin = self.core.cluster.shrunk, None
+        self.core = Core(self.settings, self.core.cluster.inventory())
         self.core.apply(e.Update(shrink=shrunk), self.now)
         for job in self.having("running"):
             old = job.submit
@@ -269,4 +269,4 @@ class World:
         return notes
 
     def why(self, job):
-        return finish(explain_wait(self.core, self.core.books.waiting.get(job.id), self.now))
+        return finish(explain_wait(self.core, self.core.state.waiting.get(job.id), self.now))

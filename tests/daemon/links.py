@@ -7,9 +7,9 @@ from functools import partial
 import zmq
 import zmq.asyncio
 
-from fluxsched.api.security import load_security
-from fluxsched.daemon.flux_link import connect_flux
-from fluxsched.daemon.zmq_link import connect_manager
+from fluxsched.api.transport.security import load_security
+from fluxsched.daemon.links.flux_link import connect_flux
+from fluxsched.daemon.links.zmq_link import connect_manager
 from fluxsched.protocol.framing import FrameReader, frame
 from fluxsched.protocol.message import from_parts, to_parts
 from tests.protocol.scripted import GRANT, Manager

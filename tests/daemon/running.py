@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import closing, suppress
 
-from fluxsched.api.locations import short_path
+from fluxsched.api.transport.locations import short_path
 from fluxsched.client import Client
 
 CLUSTER = '[[nodes]]\nhosts = "n[0-3]"\ncores = 4\ngpus = 2\n'

@@ -4,7 +4,7 @@ import sys
 # In a process of its own, since the collector's state is global.
 PROGRAM = """
 import gc, weakref
-from fluxsched.daemon.collector import collect_everything, keep_collections_short
+from fluxsched.daemon.service.collector import collect_everything, keep_collections_short
 
 class Ring(list):
     pass

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fluxsched.client import ApiError, make_jobspec
 from fluxsched.daemon.config import load_config
-from fluxsched.daemon.metrics_port import MAX_REQUEST, TARGET_FILE
+from fluxsched.daemon.metrics.metrics_port import MAX_REQUEST, TARGET_FILE
 from fluxsched.formats.errors import FormatError
 from tests.daemon.running import Daemon, until
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fluxsched.client import ApiError, Code, make_jobspec
-from fluxsched.daemon import notes
+from fluxsched.daemon.service import state_store as notes
 from fluxsched.journal.reading import read_segments
 from fluxsched.journal.verify import verify
 from tests.daemon import running
@@ -19,14 +19,14 @@ from tests.daemon.running import Daemon, until
 # On SIGUSR1 the free index takes back a node that a job holds.
 SABOTAGE = """
 import gc, signal
-from fluxsched.core.core import Core
-from fluxsched.daemon import session
+from fluxsched.core.engine.core import Core
+from fluxsched.daemon.service import session
 
 def corrupt(*_):
     gc.unfreeze()
     for each in gc.get_objects():
         if isinstance(each, Core):
-            each.books.board.view.idle.add(0)
+            each.state.timeline.view.idle.add(0)
 
 session._CHECK_EVERY = session._CHECK_SHARE = 0.05
 signal.signal(signal.SIGUSR1, corrupt)

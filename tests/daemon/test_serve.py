@@ -9,7 +9,7 @@ import pytest
 import zmq
 from click.testing import CliRunner
 
-from fluxsched.api.locations import default_state_dir, find_socket
+from fluxsched.api.transport.locations import default_state_dir, find_socket
 from fluxsched.cli.serve import keygen
 from fluxsched.client import ApiError, Client, Code, Unreachable, make_jobspec
 from tests.daemon.running import Daemon, rpc, until

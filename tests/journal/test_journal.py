@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from pyroaring import BitMap
 
 from fluxsched.cli.main import main
-from fluxsched.core.decisions import Grant, Refused
-from fluxsched.core.events import (
+from fluxsched.core.model.decisions import Grant, Refused
+from fluxsched.core.model.events import (
     Cancel,
     Free,
     Prioritize,
@@ -23,7 +23,7 @@ from fluxsched.core.events import (
     Unreserve,
     Update,
 )
-from fluxsched.core.settings import POLICIES, Settings
+from fluxsched.core.model.settings import POLICIES, Settings
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.request import Ask
 from fluxsched.journal import recorded, records, segments

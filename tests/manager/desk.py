@@ -4,7 +4,7 @@ import json
 
 from msgspec import Raw
 
-from fluxsched.api.rpc import encode
+from fluxsched.api.schema.rpc import encode
 from fluxsched.client import make_jobspec
 from fluxsched.formats.resource_set import parse_resource_set
 from fluxsched.manager.books import Saved

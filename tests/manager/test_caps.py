@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fluxsched.api.rpc import ApiError
+from fluxsched.api.schema.rpc import ApiError
 from fluxsched.formats.idset import format_mask
 from fluxsched.manager.caps import Admission
 from fluxsched.manager.settings import Caps

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from fluxsched.api.messages import Scale
+from fluxsched.api.schema.messages import Scale
 from fluxsched.client import ApiError
 from fluxsched.manager.scaling import scale
 from fluxsched.manager.settings import Caps

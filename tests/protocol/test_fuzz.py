@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from fluxsched.core.settings import Settings
+from fluxsched.core.model.settings import Settings
 from fluxsched.formats.errors import FormatError
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.protocol.framing import FrameReader, frame
@@ -68,7 +68,7 @@ class Tolerant(Talk):
             super().receive(message)
 
     def books(self):
-        books = self.core.books
+        books = self.core.state
         return sorted(job.id for job in books.waiting), msgspec.structs.astuple(books.running[1])
 
 
@@ -119,9 +119,9 @@ def test_odd_values_leave_sound_books_and_leak_nothing(busy, seed):
         busy.settle(0.3)
         busy.core.flush()
     busy.update(**{"up": "0-3", "expiration": 0, "property-remove": {"a": "0-3"}})
-    for job in list(busy.core.books.waiting):
+    for job in list(busy.core.state.waiting):
         busy.cancel(job)
-    for job in list(busy.core.books.running):
+    for job in list(busy.core.state.running):
         busy.tell("sched.free", {"id": job, "final": True})
     busy.settle()
     busy.fuzzing = False
@@ -129,7 +129,7 @@ def test_odd_values_leave_sound_books_and_leak_nothing(busy, seed):
 
 
 def test_text_that_is_not_json_changes_nothing(busy):
-    rng, before = random.Random(1), busy.books()
+    rng, before = random.Random(1), busy.state()
     for _ in range(1500):
         topic, payload = rng.choice(PAYLOADS)
         body = damage(json.dumps(payload).encode(), rng)
@@ -137,11 +137,11 @@ def test_text_that_is_not_json_changes_nothing(busy):
             json.loads(body.decode(errors="replace"))
         except ValueError:
             send(busy, topic, body)
-            assert busy.settle().books() == before
+            assert busy.settle().state() == before
 
 
 def test_damaged_frames_are_dropped_or_answered(busy):
-    rng, before, delivered = random.Random(2), busy.books(), 0
+    rng, before, delivered = random.Random(2), busy.state(), 0
     busy.tell("feasibility.check", {"jobspec": jobspec(cores(1))}, tag=7)
     busy.tell("sched.resource-status", None, tag=7)
     stream, busy.outbox = frame(busy.outbox), []
@@ -151,7 +151,7 @@ def test_damaged_frames_are_dropped_or_answered(busy):
                 if not isinstance(parts, FormatError):
                     busy.send(from_parts(parts))
                     delivered += 1
-        assert busy.settle().books() == before
+        assert busy.settle().state() == before
     assert delivered > 500
 
 

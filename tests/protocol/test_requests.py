@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fluxsched.core.shape import Shapes
+from fluxsched.core.matching.shape import Shapes
 from fluxsched.protocol.message import EVENT, NO_RESPONSE, RESPONSE, Message
 from tests.protocol.scripted import CANCEL, DENY, GRANT, GUEST, cores, jobspec, nodes, ranks_of, resource_set
 
@@ -168,7 +168,7 @@ def test_expiration(talk):
     job = talk.run(cores(1))
     for wish in (talk.now + 0.5, 2_000_000, 0):
         assert not talk.call("sched.expiration", {"id": job.id, "expiration": wish}).aux
-        assert talk.core.books.running[job.id].expiration == wish
+        assert talk.core.state.running[job.id].expiration == wish
     for bad in ({"id": 99, "expiration": 0}, {"id": job.id, "expiration": -1}, {"id": job.id}):
         assert talk.call("sched.expiration", bad).aux == errno.EINVAL
 

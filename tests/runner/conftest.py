@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fluxsched.api import scheduler_messages as wire
+from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.client import make_jobspec
 from tests.daemon.running import Daemon, command, until
 

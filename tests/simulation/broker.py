@@ -4,7 +4,7 @@ import base64
 import errno
 import json
 
-from fluxsched.api.rpc import encode
+from fluxsched.api.schema.rpc import encode
 from fluxsched.protocol.kvs import job_key
 from fluxsched.protocol.message import REQUEST, RESPONSE
 from tests.simulation.checker import require

@@ -5,8 +5,8 @@ from functools import cache
 
 from msgspec import Raw
 
-from fluxsched.api.messages import Scale
-from fluxsched.api.rpc import ApiError, encode
+from fluxsched.api.schema.messages import Scale
+from fluxsched.api.schema.rpc import ApiError, encode
 from fluxsched.client import make_jobspec
 from fluxsched.manager import scaling
 from tests.simulation.checker import ENDED, require

@@ -3,9 +3,9 @@
 import json
 from math import inf
 
-from fluxsched.core.annotations import Annotator
-from fluxsched.core.core import Core
-from fluxsched.core.decisions import Refused, Remember
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Refused, Remember
+from fluxsched.core.queries.annotations import Annotator
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.manager.manager import Manager
 from fluxsched.manager.peer import Peer
@@ -101,7 +101,7 @@ class SchedulerProcess:
             self.core.apply(event, self.world.now)
         except Refused:
             return False
-        notes = [each for each in self.core.books.out if isinstance(each, Remember)]
+        notes = [each for each in self.core.state.out if isinstance(each, Remember)]
         self.alarm.set(self.world.now)
         return not notes or self.remember(notes)
 
@@ -117,7 +117,7 @@ class SchedulerProcess:
             epoch = core.epoch
             if self.journal:
                 core.flush()
-            elif not core.books.out:
+            elif not core.state.out:
                 core.snapshot()
             self.world.seen["snapshot"] += core.epoch != epoch
             self.alarm.set(self.world.now)

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from fluxsched.core.pauses import Pauses
-from fluxsched.core.settings import POLICIES
+from fluxsched.core.model.settings import POLICIES
+from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.manager.peer import Peer
 from fluxsched.protocol.hello import Hello
 from fluxsched.protocol.replies import Replies

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from pyroaring import BitMap
 from structlog.testing import capture_logs
 
-from fluxsched.core import events
-from fluxsched.core.settings import POLICIES, Settings
+from fluxsched.core.model import events
+from fluxsched.core.model.settings import POLICIES, Settings
 from fluxsched.formats.resource_set import parse_resource_set
 from fluxsched.formats.topology import Layout, Level, Topology
 from fluxsched.journal import recorded
@@ -191,8 +191,8 @@ class World:
         manager.targets_changed()
 
     def _pause_by_hand(self):
-        if (core := self.scheduler.core) and core.books.running:
-            job = self.chance.choice(list(core.books.running))
+        if (core := self.scheduler.core) and core.state.running:
+            job = self.chance.choice(list(core.state.running))
             self.scheduler.tell(events.Pause(job))
             self.after(self.chance.expovariate(1 / 10), self.scheduler.tell, events.Resume(job))
 
@@ -261,7 +261,7 @@ class World:
             self.seen["done"] == done + 1, "a job for the whole machine did not run, so something has leaked"
         )
         scheduler.core.check()
-        books = scheduler.core.books
+        books = scheduler.core.state
         require(not (books.running or books.waiting.size or scheduler.core.gangs.all), "the core keeps jobs")
         require(not scheduler.recall(), f"notes have outlived their jobs: {scheduler.recall()}")
         require(not (manager.capped or manager.templates or manager.books.by_gang), "the manager keeps jobs")

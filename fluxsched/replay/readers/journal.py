@@ -6,13 +6,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core import events, reservations
-from fluxsched.core.books import Holding
-from fluxsched.core.calendar import Reservation
-from fluxsched.core.decisions import Continue, Decision, Deny, Grant, Hibernate, Stop
-from fluxsched.core.events import Event, Inventory, Reserve, Restore, Submit, Update
-from fluxsched.core.machine import union
-from fluxsched.core.snapshot import Snapshot, Waiting
+from fluxsched.core.engine import reservations
+from fluxsched.core.engine.snapshot import Snapshot, Waiting
+from fluxsched.core.jobs.state import RunningJob
+from fluxsched.core.model import events
+from fluxsched.core.model.decisions import Continue, Decision, Deny, Grant, Hibernate, Stop
+from fluxsched.core.model.events import Event, Inventory, Reserve, Restore, Submit, Update
+from fluxsched.core.resources.cluster import union
+from fluxsched.core.timeline.calendar import Reservation
 from fluxsched.journal.reading import Segment
 from fluxsched.replay.machines import totals
 from fluxsched.replay.trace import NEVER_RAN, Job, Trace
@@ -67,14 +68,14 @@ class _Reader:
         self._reserve(snapshot.reservations, now)
         for waiting in snapshot.waiting:
             self._meet(waiting, waiting.submitted)
-        holdings: list[Restore | Holding] = [*snapshot.running, *snapshot.restored]
+        holdings: list[Restore | RunningJob] = [*snapshot.running, *snapshot.restored]
         for holding in holdings:
             self._hold(holding)
         for job_id, paused in snapshot.paused.items():
             if paused.state != "resuming" and job_id in self.active:
                 self.active[job_id].rest(now)
 
-    def _meet(self, job: Submit | Restore | Waiting | Holding, arrival: float) -> _Life | None:
+    def _meet(self, job: Submit | Restore | Waiting | RunningJob, arrival: float) -> _Life | None:
         if job.ask is None:
             return None
         key = job.id, job.submitted
@@ -85,7 +86,7 @@ class _Reader:
             life.job.ask, life.job.priority = job.ask, job.priority
         return life
 
-    def _hold(self, job: Restore | Holding) -> None:
+    def _hold(self, job: Restore | RunningJob) -> None:
         if life := self._meet(job, job.submitted):
             life.since = job.start if life.seen is None else max(job.start, life.seen)
 

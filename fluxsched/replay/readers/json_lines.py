@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
-from fluxsched.core.events import Inventory, Update
+from fluxsched.core.model.events import Inventory, Update
 from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_seconds
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import parse_idset

@@ -1,0 +1,1 @@
+"""The Python client. It imports `schema` and `transport`, and never `server`."""

@@ -1,0 +1,1 @@
+"""The methods that clients call, with the types of their parameters and results."""

@@ -1,0 +1,223 @@
+"""The scheduler's methods, which work beside any job manager. Times are seconds since the epoch."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from fluxsched.api.schema.messages import AnyJobId, Done, Name, Nothing
+from fluxsched.api.schema.rpc import Method, Params, Result
+
+Limit = Annotated[int, Meta(ge=0, le=2**16)]
+
+
+class AnyJob(Params):
+    id: AnyJobId
+
+
+class NodeCounts(Result, omit_defaults=False):
+    """Each node counts once, under the first cause that rules it out. `free` are those that none does."""
+
+    total: int
+    constraint: int
+    size: int
+    down: int
+    busy: int
+    reserved: int
+    free: int
+
+
+class Variant(Result, omit_defaults=False):
+    """The job with `count` of its outermost resource and this time limit (0: none) would start now."""
+
+    type: str
+    count: int
+    duration: float
+
+
+class Why(Result):
+    """For a job that does not wait, only `id`, `state` and `reason` are given."""
+
+    id: AnyJobId
+    state: str
+    reason: str
+    needs: str = ""
+    nodes: NodeCounts | None = None
+    t_estimate: float | None = None
+    running: list[int] = field(default_factory=list)  # up to 20 running jobs that it waits for
+    ahead: list[int] = field(default_factory=list)  # up to 20 waiting jobs that it waits for
+    largest: Variant | None = None
+    longest: Variant | None = None
+
+
+class Reservation(Result, omit_defaults=False):
+    """With no `users` it is for maintenance."""
+
+    name: str
+    start: float
+    end: float
+    targets: str
+    hosts: str
+    nodes: int
+    users: list[int]
+
+
+class Reserve(Params):
+    """Give `targets` (an idset or a hostlist) or `nodes`, and `end` or `duration`. No `start`: now."""
+
+    name: Name = ""
+    start: float | None = None
+    end: float | None = None
+    duration: float | str | None = None
+    targets: str = ""
+    nodes: Annotated[int, Meta(ge=0)] = 0
+    users: list[Annotated[int, Meta(ge=0, lt=2**32)]] = field(default_factory=list)
+
+
+class ReservationRef(Params):
+    name: Name
+
+
+class Reservations(Result):
+    reservations: list[Reservation]
+
+
+class PlanWish(Params):
+    limit: Limit = 100  # of the running jobs that end first, and of the waiting ones that go first
+
+
+class Planned(Result):
+    """A job, or a waiting gang under the id of its first member. An absent time is unknown or never."""
+
+    id: AnyJobId
+    state: str
+    user: int
+    priority: int
+    nodes: int
+    cores: int
+    gpus: int
+    start: float | None = None
+    end: float | None = None
+    gang: str = ""
+
+
+class Plan(Result):
+    now: float
+    running: list[Planned]
+    waiting: list[Planned]
+    reservations: list[Reservation]
+
+
+class GangRole(Result, omit_defaults=False):
+    name: str
+    min: int
+    max: int | None
+    running: int
+    waiting: int
+
+
+class Gang(Result, omit_defaults=False):
+    name: str
+    user: int
+    phase: Literal["withheld", "assembling", "queued", "preempting", "running", "ending"]
+    min: int
+    running: list[int]
+    waiting: list[int]
+    roles: list[GangRole]
+    waits_for: str
+    deadline: float | None  # when it is denied if it has not assembled
+    kept_cores: int  # these two are kept for members still to come
+    kept_gpus: int
+
+
+class Gangs(Result):
+    gangs: list[Gang]
+
+
+class Domain(Result):
+    """A socket or other locality. Ids are idsets."""
+
+    type: str
+    cores: str
+    gpus: str = ""
+    memory: int = 0  # MiB
+    children: "list[Domain]" = field(default_factory=list)
+
+
+class GpuLink(Result):
+    first: int
+    second: int
+    type: str
+
+
+class NodeKind(Result):
+    targets: str
+    node: Domain
+    links: list[GpuLink] = field(default_factory=list)
+    cards: list[str] = field(default_factory=list)  # the GPUs of each card that is split into several
+
+
+class Holder(Result):
+    id: AnyJobId | None  # null: kept for a job that is about to start
+    cores: str
+    gpus: str = ""
+    memory: int = 0
+    paused: bool = False
+
+
+class Node(Result):
+    target: int
+    host: str
+    up: bool
+    kind: int  # its place in `kinds`
+    groups: dict[str, str] = field(default_factory=dict)  # its rack and so on, by level
+    properties: list[str] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)
+
+
+class GraphWish(Params):
+    targets: str = ""  # an idset or a hostlist; by default all
+    limit: Limit = 256
+
+
+class Graph(Result):
+    levels: list[str]  # the smallest groups first
+    kinds: list[NodeKind]
+    nodes: list[Node]
+    omitted: int = 0  # nodes past the limit
+
+
+class Amounts(Result, omit_defaults=False):
+    nodes: int
+    cores: int
+    gpus: int
+
+
+class Status(Result, omit_defaults=False):
+    """The node sets are idsets. `busy` nodes are wholly or partly held, and `partial` ones partly."""
+
+    policy: str
+    waiting: int
+    running: int
+    paused: int
+    total: Amounts
+    usable: Amounts
+    held: Amounts
+    stranded: Amounts  # free, but on nodes that are partly held
+    up: str
+    down: str
+    busy: str
+    partial: str
+
+
+WHY = Method("why", AnyJob, Why)
+PLAN = Method("plan", PlanWish, Plan)
+GANGS = Method("gangs", Nothing, Gangs)
+GRAPH = Method("graph", GraphWish, Graph)
+STATUS = Method("status", Nothing, Status)
+RESERVATIONS = Method("reservations", Nothing, Reservations)
+RESERVE = Method("reserve", Reserve, Reservation, owner_only=True)
+UNRESERVE = Method("unreserve", ReservationRef, Done, owner_only=True)
+PAUSE = Method("pause", AnyJob, Done, owner_only=True)
+RESUME = Method("resume", AnyJob, Done, owner_only=True)
+
+METHODS: list[Method[Any, Any]] = [value for value in list(globals().values()) if isinstance(value, Method)]

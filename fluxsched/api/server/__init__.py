@@ -1,0 +1,1 @@
+"""Serves the clients' methods. It imports `schema` and `transport`, and never `client`."""

@@ -1,0 +1,1 @@
+"""The connections to a job manager or a scheduler. It imports no sibling."""

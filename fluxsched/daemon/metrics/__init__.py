@@ -1,0 +1,1 @@
+"""Counts what the daemon does, for Prometheus. Of its siblings it imports only `service`."""

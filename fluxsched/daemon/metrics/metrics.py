@@ -1,0 +1,112 @@
+"""The daemon's figures as Prometheus metrics. It is imported by the first scrape."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from fluxsched.api.server.scheduler_views import status
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.placement import Placement
+from fluxsched.daemon.metrics.counters import Counters, Histogram
+
+if TYPE_CHECKING:
+    from fluxsched.manager.service import ManagerService
+
+_PREFIX = "fluxsched_"
+_RESOURCES = ("nodes", "cores", "gpus")
+
+
+class Metrics(Collector):
+    def __init__(self, counters: Counters, manager: "ManagerService | None") -> None:
+        self._counters, self._manager = counters, manager
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self, accept: str) -> tuple[bytes, str]:
+        """The page and its content type. It reads the books, so call it on the daemon's loop."""
+        encode, content_type = choose_encoder(accept)
+        return encode(self._registry), content_type
+
+    def collect(self) -> Iterator[Metric]:
+        counters = self._counters
+        yield _histogram("loop_lag_seconds", "How late the event loop runs a timer.", counters.loop_lag)
+        if self._manager:
+            yield from _of_manager(self._manager)
+        if counters.scheduler:
+            core = counters.scheduler.core
+            yield _gauge("ready", "Whether the scheduler is connected to its job manager.", core is not None)
+            yield from _of_decisions(counters)
+            yield from _of_books(core) if core else ()
+
+
+def _of_decisions(counters: Counters) -> Iterator[Metric]:
+    yield _histogram("wait_seconds", "From a job's submission to its grant.", counters.waits)
+    yield _histogram(
+        "decision_seconds", "One turn of taking requests, deciding and replying.", counters.turns
+    )
+    yield _counter("grants", "Jobs that were granted resources.", sum(counters.waits.counts))
+    yield _counter("denials", "Jobs that the scheduler denied.", counters.denials)
+    yield _counter("cancels", "Jobs that were withdrawn from the queue.", counters.cancels)
+    preemptions = CounterMetricFamily(_PREFIX + "preemptions", "Orders to give way.", labels=["kind"])
+    yield _fill(preemptions, counters.preemptions)
+
+
+def _of_books(core: Core) -> Iterator[Metric]:
+    state, cluster, now = core.state, core.cluster, status(core)
+    yield _gauge("queue_depth", "Jobs that wait in the scheduler's queue.", now.waiting)
+    yield _gauge("running_jobs", "Jobs that hold resources, paused ones included.", now.running)
+    yield _gauge("paused_jobs", "Jobs that are paused, pausing or resuming.", now.paused)
+    total, up, held = (
+        {name: getattr(each, name) for name in _RESOURCES} for each in (now.total, now.usable, now.held)
+    )
+    yield _by_resource("resources", "What the machine has.", total)
+    yield _by_resource("resources_up", "What is up.", up)
+    yield _by_resource("resources_held", "What jobs hold, or is kept for them.", held)
+    used = {name: min(1.0, held[name] / total[name]) if total[name] else 0.0 for name in _RESOURCES}
+    yield _by_resource("utilization_ratio", "The share of the machine that is held.", used)
+    view = state.timeline.view
+    _, idle_cores, idle_gpus = cluster.totals(Placement(view.idle & cluster.up, {}))
+    down = [view.partial[rank] for rank in view.open - cluster.up]
+    cores = view.partial_cores - sum(share[0].bit_count() for share in down)
+    gpus = view.partial_gpus - sum(share[1].bit_count() for share in down)
+    scattered = {"cores": cores / (cores + idle_cores or 1), "gpus": gpus / (gpus + idle_gpus or 1)}
+    yield _by_resource(
+        "fragmentation_ratio", "The share of what is free that is on partly used nodes.", scattered
+    )
+
+
+def _of_manager(service: "ManagerService") -> Iterator[Metric]:
+    manager = service.manager
+    yield _gauge("active_jobs", "Jobs of the embedded manager that have not ended.", len(manager.books.jobs))
+    yield _gauge("capped_jobs", "Jobs that wait for their user's cap.", len(manager.capped))
+    yield _counter("refused_submits", "Submits that were refused as impossible.", service.refused_submits)
+    yield _counter("failed_commits", "Commits that the store refused.", service.failed_commits)
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, meaning, value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(_PREFIX + name, meaning, value)
+
+
+def _by_resource(name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+    return _fill(GaugeMetricFamily(_PREFIX + name, meaning, labels=["resource"]), values)
+
+
+def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    buckets = zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True)
+    return HistogramMetricFamily(_PREFIX + name, meaning, list(buckets), histogram.sum)

@@ -1,0 +1,157 @@
+"""Runs the conversation with a job manager over a link, and makes a new one when the link is lost."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from fluxsched.core.engine.core import Core
+from fluxsched.core.model.decisions import Decision, Refused, Remember
+from fluxsched.core.model.events import Configure, Event, Inventory
+from fluxsched.core.model.orders import load_order
+from fluxsched.core.model.settings import Settings
+from fluxsched.daemon.service.collector import collect_everything
+from fluxsched.daemon.service.session import Session
+from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
+from fluxsched.formats.errors import FluxschedError
+from fluxsched.formats.resource_set import ResourceSet
+from fluxsched.formats.topology import Topology
+from fluxsched.journal.recorded import RecordedCore
+from fluxsched.protocol.conversation import Conversation, ShutDown
+from fluxsched.protocol.link import Link, LinkLost
+from fluxsched.protocol.services import Taken
+
+JOURNAL_FOLDER = "journal"
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.05, 5.0
+_FIRST_PATIENCE = 3.0  # seconds for a broker that is not up yet, before that is taken for a wrong URI
+_TAKEN_PATIENCE = 0.7  # for the broker to notice that the scheduler before us has died
+
+log = structlog.get_logger()
+
+
+class CoreFailed(FluxschedError):
+    exit_code = 70
+
+
+class SchedulerService:
+    def __init__(
+        self,
+        state_dir: Path,
+        settings: Settings,
+        *,
+        overlay: Callable[[ResourceSet, Topology], Topology] | None = None,
+        journal: bool = True,
+    ) -> None:
+        if settings.order:
+            load_order(settings.order)
+        self.settings = settings
+        self.ready = asyncio.Event()
+        self.conversation: Conversation | None = None
+        self.on_decisions: list[Callable[[list[Decision]], None]] = []
+        self.on_turn: list[Callable[[float], None]] = []  # told how long each turn took
+        self._overlay = overlay
+        self._journal = state_dir / JOURNAL_FOLDER if journal else None
+        self._notes = StateStore(state_dir / FILE_NAME)
+        self._recorded: RecordedCore | None = None
+        self._session: Session | None = None
+
+    @property
+    def core(self) -> Core | None:
+        return self.conversation.core if self.conversation and self.conversation.ready else None
+
+    def configure(self, settings: Settings) -> None:
+        if self._session and self.conversation and self.conversation.core:
+            self.tell(Configure(settings))
+        elif settings.order:
+            load_order(settings.order)
+        self.settings = settings
+
+    def tell(self, event: Event) -> bool:
+        """Give the core an event of a client's. Raises Refused. Returns whether its notes are on disk."""
+        if not (self._session and self.conversation and self.conversation.core):
+            raise Refused("the scheduler is not connected to its job manager yet; try again")
+        core = self.conversation.core
+        core.apply(event, time.time())
+        notes = [each for each in core.state.out if isinstance(each, Remember)]
+        stored = not notes or self.remember(notes)
+        self._session.wake()
+        return stored
+
+    # What a conversation asks of its host
+
+    def make_core(self, inventory: Inventory) -> Core:
+        if self._journal is None:
+            return Core(self.settings, inventory)
+        self._recorded = RecordedCore(self.settings, inventory, self._journal, time.time())
+        return self._recorded
+
+    def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
+        return self._overlay(resources, topology) if self._overlay else topology
+
+    def recall(self) -> dict[str, Any]:
+        return self._notes.load()
+
+    def remember(self, notes: list[Remember]) -> bool:
+        return self._notes.save(notes)
+
+    def decided(self, decisions: list[Decision]) -> None:
+        for listener in self.on_decisions:
+            listener(decisions)
+
+    def flush_journal(self) -> None:
+        if self._recorded:
+            self._recorded.flush()
+
+    async def run(
+        self, connect: Callable[[], Awaitable[Link]], *, broker: bool = False, replace: bool = False
+    ) -> None:
+        """Until the job manager shuts down. Cancel it to stop."""
+        delay, began, has_talked = _FIRST_DELAY, time.monotonic(), False
+        try:
+            while True:
+                try:
+                    await self._converse(await connect(), broker, replace)
+                except (LinkLost, Taken, ShutDown) as fault:
+                    conversation, self.conversation = self.conversation, None
+                    has_talked = has_talked or (conversation is not None and not isinstance(fault, Taken))
+                    if isinstance(fault, ShutDown) and (has_talked or not isinstance(fault, LinkLost)):
+                        log.info("the job manager has shut down", why=str(fault))
+                        return
+                    if conversation and conversation.ready:
+                        delay = _FIRST_DELAY
+                    if has_talked or not (broker or isinstance(fault, Taken)):
+                        log.warning("no link to the job manager; trying again", why=str(fault), delay=delay)
+                    elif time.monotonic() - began > (
+                        _TAKEN_PATIENCE if isinstance(fault, Taken) else _FIRST_PATIENCE
+                    ):
+                        raise
+                await asyncio.sleep(delay)
+                collect_everything()
+                delay = min(2 * delay, _LONGEST_DELAY)
+        finally:
+            self._notes.close()
+
+    async def _converse(self, link: Link, broker: bool, replace: bool) -> None:
+        self.conversation = Conversation(self, broker, replace)
+        self._session = Session(self.conversation, link, self.ready.set, self.flush_journal, self.on_turn)
+        try:
+            await self._session.run()
+        except (FluxschedError, ShutDown):
+            raise
+        except Exception as fault:
+            log.exception("the scheduler has failed")
+            kept = f"; the journal in {self._journal} shows how" if self._journal else ""
+            raise CoreFailed(
+                f"the scheduler stopped on an internal fault ({fault!r}){kept}. A restart recovers"
+            ) from None
+        finally:
+            self.ready.clear()
+            self._session = None
+            link.close()
+            if self._recorded:
+                self._recorded.close()
+                self._recorded = None

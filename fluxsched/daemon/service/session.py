@@ -1,0 +1,150 @@
+"""Gives one conversation its link, its clock and its idle work."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from math import inf
+
+import structlog
+
+from fluxsched.core.engine.core import Core
+from fluxsched.core.queries.annotations import Annotation
+from fluxsched.daemon.service.annotating import Annotating
+from fluxsched.daemon.service.collector import collect_everything
+from fluxsched.protocol.conversation import Conversation
+from fluxsched.protocol.link import Link
+
+_LONGEST_SLEEP = 1.0  # the core's times are the wall clock's, which can jump
+_FLUSH_DELAY = 0.02
+_BACKLOG = 2048
+_STANDING_EVERY = 3.0
+_CHECK_EVERY = 10.0
+_CHECK_SHARE = 1000  # the books are checked at most a thousandth of the time
+_MOST_CHECKED = 10_000  # jobs; with more, a check would stall the loop
+
+log = structlog.get_logger()
+
+
+class Session:
+    def __init__(
+        self,
+        conversation: Conversation,
+        link: Link,
+        on_ready: Callable[[], None],
+        flush: Callable[[], None],
+        on_turn: list[Callable[[float], None]],
+    ) -> None:
+        self._conversation, self._link = conversation, link
+        self._on_ready, self._flush, self._on_turn = on_ready, flush, on_turn
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+        self._annotating: Annotating | None = None
+        self._alarm, self._unflushed = asyncio.Event(), asyncio.Event()
+        self._timer: asyncio.Handle | None = None
+        self._timer_at = inf
+
+    async def run(self) -> None:
+        """Until any of its tasks raises."""
+        self._link.send(self._conversation.take())
+        for work in (self._listen(), self._keep_time(), self._keep_flushing()):
+            self._spawn(work)
+        try:
+            (await self._ended.get()).result()
+        finally:
+            for each in (self._timer, *self._tasks):
+                if each:
+                    each.cancel()
+            if messages := self._conversation.farewell():
+                self._link.send(messages)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        """Not a TaskGroup: that drops a cancel which comes with a fault, as SIGTERM does with a lost link."""
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(self._note_end)
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            self._ended.put_nowait(task)
+
+    def wake(self, at: float = -inf) -> None:
+        """Take a turn no later than `at`."""
+        if at < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            now = time.time()
+            self._timer_at = min(at, now + _LONGEST_SLEEP)
+            self._timer = asyncio.get_running_loop().call_later(max(0, self._timer_at - now), self._alarm.set)
+
+    async def _listen(self) -> None:
+        conversation = self._conversation
+        while True:
+            messages = await self._link.receive()
+            conversation.receive(messages, time.time())
+            self._turn()
+            while conversation.backlog > _BACKLOG:
+                await asyncio.sleep(0)
+
+    async def _keep_time(self) -> None:
+        while await self._alarm.wait():
+            self._alarm.clear()
+            asked, self._timer_at = self._timer_at == -inf, inf
+            if asked or self._conversation.wake_at <= time.time():
+                self._turn()
+            else:
+                self.wake(self._conversation.wake_at)
+
+    def _turn(self) -> None:
+        conversation = self._conversation
+        began = time.perf_counter()
+        conversation.turn(time.time())
+        if messages := conversation.take():
+            self._link.send(messages)
+        self.wake(conversation.wake_at)
+        self._unflushed.set()
+        if self._annotating:
+            self._annotating.notice()
+        elif conversation.ready and conversation.core:
+            self._begin(conversation.core)
+        for listener in self._on_turn:
+            listener(time.perf_counter() - began)
+
+    async def _keep_flushing(self) -> None:
+        while await self._unflushed.wait():
+            await asyncio.sleep(_FLUSH_DELAY)
+            self._unflushed.clear()
+            core = self._conversation.core
+            epoch = core.epoch if core else 0
+            self._flush()
+            if core and core.epoch != epoch:  # it has gone on from a snapshot
+                collect_everything()
+                self.wake()
+
+    def _begin(self, core: Core) -> None:
+        self._annotating = Annotating(core, self._annotate)
+        self._annotating.notice()
+        for work in (self._annotating.keep_front(), self._annotating.keep_rest(), _keep_checking(core)):
+            self._spawn(work)
+        self._spawn(self._keep_standing())
+        self._on_ready()
+        log.info("scheduling", nodes=len(core.cluster.present), running=len(core.state.running))
+
+    async def _keep_standing(self) -> None:
+        while True:
+            await asyncio.sleep(_STANDING_EVERY)
+            self._conversation.check_standing()
+            if messages := self._conversation.take():
+                self._link.send(messages)
+
+    def _annotate(self, notes: list[Annotation]) -> None:
+        self._conversation.annotate(notes)
+        self._link.send(self._conversation.take())
+
+
+async def _keep_checking(core: Core) -> None:
+    took = 0.0
+    while True:
+        await asyncio.sleep(max(_CHECK_EVERY, took * _CHECK_SHARE))
+        if core.state.waiting.size + 4 * len(core.state.running) <= _MOST_CHECKED:
+            began = time.perf_counter()
+            core.check()
+            took = time.perf_counter() - began
