@@ -18,7 +18,7 @@ MAX_NAME = 256
 MAX_ROLES = 256
 MAX_MEMBERS = 2**20
 
-_SCHED_KEYS = ("gang", "preempt", "hibernate", "within", "spread", "memory")
+_SCHED_KEYS = ("gang", "preempt", "hibernate", "within", "spread", "memory", "team", "preempts")
 _MOST_KEYS = 64
 
 
@@ -53,6 +53,12 @@ class Table:
                 f"{self.path}.{key} must be a whole number from {least} to {most}, not {quoted(value)}"
             )
         return int(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.values.get(key, default)
+        if (word := str(value).lower()) not in ("true", "false", "1", "0"):
+            raise FormatError(f"{self.path}.{key} must be true or false, not {quoted(value)}")
+        return word in ("true", "1")
 
     def seconds(self, key: str, default: float) -> float:
         return read_seconds(f"{self.path}.{key}", self.values.get(key, default))

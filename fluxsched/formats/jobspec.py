@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
@@ -33,6 +34,7 @@ class _System(Struct, gc=False):
     duration: Any = 0.0
     constraints: Raw = _NULL
     queue: str | int | None = None
+    bank: Any = None
     sched: Any = None
     preemptible_after: Any = field(default=None, name="preemptible-after")
 
@@ -69,24 +71,26 @@ def _read(spec: _Jobspec) -> Ask:
         if not math.isinf(duration):
             raise FormatError(f"duration is over {MAX_DURATION:.0e} seconds; 0 means no limit")
         duration = 0.0
-    queue = "" if system.queue is None else _queue_name(system.queue)
+    queue = "" if system.queue is None else _name("queue", system.queue)
+    bank = _name("bank", system.bank) if isinstance(system.bank, str | int) else ""
     resources, constraints = bytes(spec.resources), bytes(system.constraints)
     read = _cached_request if len(resources) + len(constraints) <= _LARGEST_CACHED else _request
     nested = b"flux" in bytes(spec.tasks) and _starts_an_instance(msgspec.json.decode(spec.tasks))
     if system.sched is None and system.preemptible_after is None:
-        return Ask(read(resources, constraints, "", "", 0), duration, queue, nested=nested)
+        return Ask(read(resources, constraints, "", "", 0), duration, queue, nested=nested, bank=bank)
     sched = read_sched(system.sched)
     within, spread = sched.name("within"), sched.name("spread")
     request = read(resources, constraints, within, spread, sched.memory("memory"))
-    return Ask(
-        request, duration, queue, *read_gang(sched), read_preemption(sched, system.preemptible_after), nested
-    )
+    gang, role = read_gang(sched)
+    preemption = read_preemption(sched, system.preemptible_after)
+    team, preempts = sys.intern(sched.name("team")), sched.flag("preempts", True)
+    return Ask(request, duration, queue, gang, role, preemption, nested, team, preempts, bank)
 
 
-@lru_cache(maxsize=256)
-def _queue_name(queue: str | int) -> str:
+@lru_cache(maxsize=1024)
+def _name(key: str, value: str | int) -> str:
     """Cached so that a million jobs share one string."""
-    return Table("attributes.system", {"queue": queue}).name("queue")
+    return Table("attributes.system", {key: value}).name(key)
 
 
 def _starts_an_instance(tasks: Any) -> bool:

@@ -72,3 +72,6 @@ class Ask(Struct, frozen=True, array_like=True, gc=False):
     role: str = ""
     preemption: Preemption | None = None
     nested: bool = False  # a Flux instance of its own, whose jobs a signal does not reach
+    team: str = ""  # `sched.team`: it must exist, and the user must belong to it
+    preempts: bool = True  # false: it waits rather than preempt another job
+    bank: str = ""  # Flux's `bank`: the job's team if it names one and `team` is empty, and otherwise ignored
