@@ -1,6 +1,8 @@
 """RFC 31 constraints, evaluated for all execution targets at once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from operator import ior
 
 from msgspec import Struct
 from pyroaring import BitMap
@@ -27,11 +29,13 @@ class Constraint(Struct, frozen=True, array_like=True):
                 having = properties.get(name.removeprefix("^"), BitMap())
                 ranks = ranks - having if name.startswith("^") else ranks & having
             return ranks
-        if self.operator in ("hostlist", "ranks"):
-            read = hosts.ranks if self.operator == "hostlist" else parse_idset
-            return ranks & BitMap.union(BitMap(), BitMap(), *map(read, self.values))
+        if self.operator == "hostlist":
+            return ranks & _union(map(hosts.ranks, self.values))
+        if self.operator == "ranks":
+            below = ranks.max() + 1 if ranks else 0
+            return ranks & _union(parse_idset(text, below) for text in self.values)
         if self.operator == "or" and self.terms:
-            return BitMap.union(BitMap(), *(term.select(ranks, properties, hosts) for term in self.terms))
+            return _union(term.select(ranks, properties, hosts) for term in self.terms)
         met = ranks
         for term in self.terms:
             met = term.select(met, properties, hosts)
@@ -43,9 +47,21 @@ class Constraint(Struct, frozen=True, array_like=True):
             yield from term.walk()
 
 
+def _union(sets: Iterable[BitMap]) -> BitMap:
+    """One set at a time, so that many are never held at once."""
+    return reduce(ior, sets, BitMap())
+
+
 def check_property_name(name: str) -> None:
     if not name or not _ILLEGAL_IN_PROPERTY.isdisjoint(name):
-        raise FormatError(f"bad property name {quoted(name)}: it cannot be empty or hold any of !&'\"^`|()")
+        raise FormatError(
+            f"the property name {_plain(name)} is invalid: it cannot be empty or hold any of !&'\"^`|()"
+        )
+
+
+def _plain(word: str) -> str:
+    """Unquoted where it is plain text, since Flux's users have scripts that look for its wording."""
+    return word if quoted(word) == f"'{word}'" and word and " " not in word else quoted(word)
 
 
 def parse_constraint(value: object) -> Constraint:
@@ -71,7 +87,7 @@ class _Reader:
 
     def _operation(self, operator: str, values: object, depth: int) -> Constraint:
         if operator not in ("and", "or", "not", "properties", "hostlist", "ranks"):
-            raise FormatError(f"unknown constraint operator {quoted(operator)}")
+            raise FormatError(f"unknown constraint operator: {_plain(operator)}")
         if not isinstance(values, list):
             raise FormatError(f"the constraint operator {operator} takes a list")
         self.terms += len(values) + 1
@@ -85,7 +101,7 @@ class _Reader:
             if operator == "properties":
                 check_property_name(text.removeprefix("^"))
             elif operator == "ranks":
-                parse_idset(text)
+                parse_idset(text, below=0)
             else:
                 self.hosts += sum(run.size for run in parse_hostlist(text))
                 if self.hosts > MAX_HOSTS:

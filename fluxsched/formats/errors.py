@@ -1,5 +1,7 @@
 """Errors that are the user's to fix. Their text is one line that names the cause."""
 
+from fluxsched.formats.invisible import character_name, first_invisible
+
 
 class FluxschedError(Exception):
     """Shown to the user as it is, without a traceback."""
@@ -14,7 +16,9 @@ class FormatError(FluxschedError, ValueError):
 def quoted(value: object, limit: int = 60) -> str:
     """A user's value for an error message: escaped, and cut where it is long."""
     text = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
-    return text if len(text) <= limit else text[:limit] + "..."
+    text = text if len(text) <= limit else text[:limit] + "..."
+    hidden = first_invisible(value[:limit]) if isinstance(value, str) and not value.isascii() else None
+    return f"{text} with {character_name(hidden)}" if hidden else text
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,4 +1,8 @@
-"""RFC 29 hostlists, kept as runs so that a large machine's names are never spelled out."""
+"""RFC 29 hostlists, kept as runs so that a large machine's names are never spelled out.
+
+The RFC pads every id of a list like the first, so that `n[01,5]` is n01 and n05. Flux and Slurm pad each id
+by itself, and mean n01 and n5. What this module writes reads the same to all of them.
+"""
 
 import re
 from bisect import bisect_right
@@ -12,6 +16,7 @@ from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import runs
 
 MAX_HOSTS = 2**20
+MAX_NAME = 255  # as in DNS
 
 _TEXT = r"[!-+\--Z\\^-~]*"  # printable ASCII but for space, comma and brackets
 _EXPRESSION = re.compile(rf"({_TEXT})(?:\[([^\]]*)\]({_TEXT}))?(?:,|\Z)")
@@ -34,6 +39,16 @@ class HostRun(NamedTuple):
         prefix, suffix, width, first, last = self
         return (f"{prefix}{str(number).zfill(width)}{suffix}" for number in range(first, last + 1))
 
+    def has(self, name: str) -> bool:
+        if self.width == _UNNUMBERED:
+            return name == self.prefix
+        digits = name[len(self.prefix) : len(name) - len(self.suffix)]
+        return (
+            digits.isdigit()
+            and self.first <= int(digits) <= self.last
+            and name == f"{self.prefix}{str(int(digits)).zfill(self.width)}{self.suffix}"
+        )
+
     @property
     def size(self) -> int:
         return self.last - self.first + 1
@@ -52,7 +67,7 @@ def _single(name: str) -> HostRun:
 
 
 def parse_hostlist(text: str, from_flux: bool = False) -> list[HostRun]:
-    """In `n[01,5]` the RFC pads every id like the first, but flux-core means n01 and n5."""
+    """`from_flux` pads each id by itself, which is also Slurm's way."""
     if text.count(",") >= MAX_HOSTS:
         raise FormatError(f"hostlist {quoted(text)} has more than {MAX_HOSTS} hosts")
     found = []
@@ -65,6 +80,8 @@ def parse_hostlist(text: str, from_flux: bool = False) -> list[HostRun]:
             )
         at = match.end()
         prefix, idlist, suffix = match.groups()
+        if len(prefix) + len(suffix or "") > MAX_NAME:
+            raise FormatError(f"bad hostlist {quoted(text)}: a name has at most {MAX_NAME} characters")
         if idlist is None:
             found += [_single(prefix)] if prefix else []
             continue
@@ -84,8 +101,8 @@ def parse_hostlist(text: str, from_flux: bool = False) -> list[HostRun]:
     return found
 
 
-def expand_hostlist(text: str) -> list[str]:
-    return [name for run in parse_hostlist(text) for name in run.names()]
+def expand_hostlist(text: str, from_flux: bool = False) -> list[str]:
+    return [name for run in parse_hostlist(text, from_flux) for name in run.names()]
 
 
 def compress_hosts(names: Iterable[str]) -> str:
@@ -171,9 +188,20 @@ class HostMap:
         """The targets on these hosts. Names that the machine lacks are left out."""
         by_name = self._by_name
         found = BitMap()
-        for run in parse_hostlist(hostlist):
-            found.update([rank for name in run.names() for rank in by_name.get(name, ())])
+        for run in self._read(hostlist):
+            names = run.names() if run.size <= len(by_name) else filter(run.has, by_name)
+            found.update([rank for name in names for rank in by_name.get(name, ())])
         return found
+
+    def first_unknown(self, hostlist: str) -> str | None:
+        names = (name for run in self._read(hostlist) for name in run.names())
+        return next((name for name in names if name not in self._by_name), None)
+
+    def _read(self, hostlist: str) -> Iterator[HostRun]:
+        """Each id as Flux pads it, unless the machine has its host only under the RFC's padding."""
+        for run, padded in zip(parse_hostlist(hostlist, True), parse_hostlist(hostlist), strict=True):
+            as_rfc = run != padded and next(run.names()) not in self._by_name
+            yield padded if as_rfc and next(padded.names()) in self._by_name else run
 
     @cached_property
     def _by_name(self) -> dict[str, tuple[int, ...]]:

@@ -40,13 +40,15 @@ def parse_runs(text: str, max_id: int = MAX_ID) -> list[tuple[int, int]]:
     return found
 
 
-def parse_idset(text: str) -> BitMap:
+def parse_idset(text: str, below: int = MAX_ID + 1) -> BitMap:
+    """All of it is checked, but only the ids under `below` are kept, and cost memory."""
     spans = parse_runs(text)
     if sum(last - first + 1 for first, last in spans) > MAX_SIZE:
         raise FormatError(f"idset {quoted(text)} has more than {MAX_SIZE} ids")
     ids = BitMap()
     for first, last in spans:
-        ids.add_range(first, last + 1)
+        if first < below:
+            ids.add_range(first, min(last + 1, below))
     return ids
 
 

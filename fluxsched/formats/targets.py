@@ -3,7 +3,7 @@
 from pyroaring import BitMap
 
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
-from fluxsched.formats.hostlist import HostMap, expand_hostlist
+from fluxsched.formats.hostlist import HostMap
 from fluxsched.formats.idset import format_idset, parse_idset
 
 
@@ -20,8 +20,7 @@ def select_targets(text: str, known: BitMap, hosts: HostMap) -> BitMap:
         unknown = format_idset(ranks - known)
     else:
         ranks = hosts.ranks(text)
-        found = set(expand_hostlist(hosts.hostlist(ranks)))
-        unknown = next((name for name in expand_hostlist(text) if name not in found), "")
+        unknown = hosts.first_unknown(text) or ""
     if unknown:
         have = f"{quoted(format_idset(known))} on {quoted(hosts.hostlist(known))}"
         raise NoSuchTarget(f"there is no target {quoted(unknown)}; there are {have}")

@@ -1,10 +1,14 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyroaring import BitMap
 
+from fluxsched.formats.constraint import parse_constraint
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.hostlist import HostMap, compress_hosts, expand_hostlist
+from fluxsched.formats.targets import NoSuchTarget, select_targets
 from tests.formats.fuzzing import QUICK
 
 NAMES = st.builds(
@@ -50,3 +54,36 @@ def test_a_host_map_names_any_of_its_ranks(names, wanted):
     chosen = [names[rank] for rank in ranks]
     assert expand_hostlist(hosts.hostlist(ranks)) == chosen
     assert set(hosts.ranks(hosts.hostlist(ranks))) == {rank for rank in names if names[rank] in chosen}
+
+
+@pytest.mark.parametrize(
+    ("machine", "asked", "chosen"),
+    [
+        ("n01,n5,n05", "n[01,5]", "n01,n5"),
+        ("n01,n5,n05", "n[5,01]", "n01,n5"),
+        ("n001,n02,n3", "n[001,02,3]", "n001,n02,n3"),
+        ("n01,n05", "n[01,5]", "n01,n05"),
+        ("n9,n010,n10,n10x,m10", "n[0-99999]", "n9,n10"),
+        ("a1-b,a2-c,a03-b", "a[0-99999]-b", "a1-b"),
+    ],
+)
+def test_each_id_keeps_its_own_padding_where_the_machine_has_that_host(machine, asked, chosen):
+    hosts = HostMap(BitMap(range(machine.count(",") + 1)), [machine])
+    assert ",".join(map(hosts.name, hosts.ranks(asked))) == chosen
+
+
+def test_a_wide_request_costs_no_more_than_its_text():
+    ranks = BitMap(range(4))
+    hosts = HostMap(ranks, ["n[0-3]"])
+    wide = "a" * 200 + "[0-1048575]"
+    tracemalloc.start()
+    try:
+        with pytest.raises(NoSuchTarget, match="aaaa"):
+            select_targets(wide, ranks, hosts)
+        assert not parse_constraint({"hostlist": [wide]}).select(ranks, {}, hosts)
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()
+    assert parse_constraint({"ranks": ["2-16777215"] * 1000}).select(ranks, {}, hosts) == BitMap([2, 3])
+    with pytest.raises(FormatError, match="at most 255 characters"):
+        hosts.ranks("a" * 256)

@@ -1,0 +1,47 @@
+"""Names the character that a parser tripped on, where the user cannot see it in the file."""
+
+import re
+import unicodedata
+
+_PLACE = re.compile(r"\bline (\d+),? column (\d+)|\(byte (\d+)\)|\bposition (\d+)")
+_UNNAMED = {"\t": "tab", "\0": "null byte", "\x0c": "form feed", "\x1b": "escape character"}
+_LOOKALIKES = "\u2018\u2019\u201c\u201d\u2013\u2014\u2212"  # what word processors make of quotes and dashes
+
+
+def character_name(character: str) -> str:
+    """Such as `a no-break space (U+00A0)`."""
+    name = _UNNAMED.get(character) or unicodedata.name(character, "control character").lower()
+    return f"{'an' if name[0] in 'aeio' else 'a'} {name} (U+{ord(character):04X})"
+
+
+def first_invisible(text: str) -> str | None:
+    """The first character that shows as a space, or as nothing, and is no space, tab or line end."""
+    return next((each for each in text if not each.isprintable() and each not in "\t\n\r"), None)
+
+
+def invisible_cause(fault: Exception, text: str) -> str:
+    """Words to append to an error of a TOML, JSON or YAML parser about `text`. Empty if it needs none."""
+    if found := first_invisible(str(fault)):  # in the name of a key, say
+        return f"; that has {character_name(found)}"
+    for offset in _offsets(fault, text):
+        start, end = text.rfind("\n", 0, offset) + 1, offset + 200
+        near = text[max(start, offset - 200) : end].partition("\n")[0]
+        at = text[offset : offset + 1]
+        if found := at if at and at in f"\t{_LOOKALIKES}" else first_invisible(at + near):
+            line = text.count("\n", 0, start) + 1
+            return f"; line {line} has {character_name(found)}: type it again as plain text"
+    return ""
+
+
+def _offsets(fault: Exception, text: str) -> list[int]:
+    """Where the parser stopped. YAML also gives the start of what it was reading."""
+    offsets = []
+    for line, column, byte, position in reversed(_PLACE.findall(str(fault))):
+        if line:
+            before = text.split("\n", int(line) - 1)
+            offsets.append(len(text) - len(before[-1]) + int(column) - 1)
+        else:
+            offsets.append(
+                len(text.encode(errors="replace")[: int(byte or position)].decode(errors="ignore"))
+            )
+    return offsets
