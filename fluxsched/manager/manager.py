@@ -4,7 +4,7 @@
     pending -> cancelled or denied                 running -> pausing -> pending   (hibernation)
 
 All that a holder is asked to do stands in the job's record, as its state or its notice, so a holder
-that comes back after a crash misses nothing. The store and the scheduler follow the books' changes.
+that comes back after a crash misses nothing. The store and the scheduler follow the index's changes.
 """
 
 import math
@@ -19,7 +19,6 @@ from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import FluxschedError, counted
 from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.resource_set import R, ResourceSet
-from fluxsched.manager.books import Books, Saved
 from fluxsched.manager.caps import Admission, UserCaps, excess
 from fluxsched.manager.draft import Draft, check_time_limit, read_draft
 from fluxsched.manager.job import (
@@ -29,6 +28,7 @@ from fluxsched.manager.job import (
     total,
     with_duration,
 )
+from fluxsched.manager.job_index import JobIndex, Saved
 from fluxsched.manager.settings import ManagerSettings
 from fluxsched.manager.shares import Shares
 from fluxsched.manager.targets import Marked, Targets
@@ -54,7 +54,7 @@ class Manager:
         self, resources: ResourceSet, settings: ManagerSettings, saved: Saved, now: float, reset: bool = False
     ) -> None:
         """`reset` takes the inventory as it is: it forgets shrinks, and ends the jobs that do not fit it."""
-        self.books = Books()
+        self.index = self.books = JobIndex()
         self.settings = settings
         self.caps = UserCaps(settings)
         self.shares = Shares(settings, saved.accounts)
@@ -77,12 +77,12 @@ class Manager:
         self._set_held(record, record.held)
         if record.notice:  # the holder may not have heard of it
             record.notice.deadline = max(record.notice.deadline, now + self.settings.grace)
-        self.books.add(job)
-        self.books.set_timer(job)
-        self.books.touched[record.id] = job
+        self.index.add(job)
+        self.index.set_timer(job)
+        self.index.touched[record.id] = job
 
     def _end_misfits(self, reset: bool, now: float) -> None:
-        jobs = self.books.jobs.values()
+        jobs = self.index.jobs.values()
         misfits = [job for job in jobs if job.record.R and not self.targets.contains(job.record.R)]
         if misfits and not reset:
             first = misfits[0].record
@@ -96,12 +96,12 @@ class Manager:
     def configure(self, settings: ManagerSettings) -> None:
         self.settings = self.shares.settings = settings
         self.caps = UserCaps(settings)
-        self.books.touched.update(self.books.jobs)
+        self.index.touched.update(self.index.jobs)
         for job_id in list(self.capped):
-            self._set_capped(self.books.jobs[job_id], "")
+            self._set_capped(self.index.jobs[job_id], "")
 
     def targets_changed(self) -> None:
-        self.books.changes.parts["targets", ""] = self.targets.saved()
+        self.index.changes.parts["targets", ""] = self.targets.saved()
 
     # Submission
 
@@ -144,13 +144,13 @@ class Manager:
             if hold:
                 self._set_held(record, True)
             jobs.append(job := StoredJob(record, draft.jobspec, preemptible=ask.preemption is not None))
-            self.books.add(job)
-            self.books.changed(job)
+            self.index.add(job)
+            self.index.changed(job)
         self._next_id += len(jobs)
-        self.books.changes.parts["next_id", ""] = self._next_id
+        self.index.changes.parts["next_id", ""] = self._next_id
         if key is not None:
             jobs[0].key, jobs[0].siblings = key, len(jobs) - 1
-            self.books.unsaved_keys[user, key] = jobs[0]
+            self.index.unsaved_keys[user, key] = jobs[0]
         return jobs
 
     # While a job waits
@@ -162,7 +162,7 @@ class Manager:
         if record.held != held:
             self.capped.pop(record.id, None)
             self._set_held(record, held)
-            self.books.changed(job)
+            self.index.changed(job)
 
     def _set_held(self, record: Job, held: bool) -> None:
         """Either way, what the scheduler last said of the job no longer holds."""
@@ -198,20 +198,20 @@ class Manager:
                 self.finish(job, "denied", now, note=f"the gang can never run: {why}")
 
     def _members(self, user: int, gang: str) -> Iterable[StoredJob]:
-        return self.books.by_gang.get((user, gang), {}).values()
+        return self.index.by_gang.get((user, gang), {}).values()
 
     def _set_capped(self, job: StoredJob, reason: str) -> None:
         if reason:
             self.capped[job.record.id] = reason
         else:
             del self.capped[job.record.id]
-        self.books.touched[job.record.id] = job
+        self.index.touched[job.record.id] = job
         self.annotate(job, reason, None)
 
     def annotate(self, job: StoredJob, reason: str, estimate: float | None) -> None:
         """These are not stored: the scheduler works them out again."""
         job.record.reason_pending, job.record.t_estimate = reason, estimate
-        self.books.observer(job.record)
+        self.index.observer(job.record)
 
     def grant(self, grants: list[tuple[StoredJob, R]], now: float) -> None:
         """Start one job, or the members of one gang. What turns out to be over a cap is not started."""
@@ -228,7 +228,7 @@ class Manager:
                     if why := excess(job.size, cap):
                         self.finish(job, "denied", now, note=f"as it would be placed {why}")
                     else:
-                        self.books.changed(job)
+                        self.index.changed(job)
                 return
         for job, granted in grants:
             record = job.record
@@ -237,10 +237,10 @@ class Manager:
             record.expiration = granted.execution.expiration or None
             record.reason_pending, record.t_estimate, record.note = "", None, ""
             self._charge(record, 1, now)
-            self.books.changed(job)
+            self.index.changed(job)
 
     def _charge(self, record: Job, sign: int, now: float) -> None:
-        self.books.changes.parts["accounts", str(record.user)] = self.shares.charge(record, sign, now)
+        self.index.changes.parts["accounts", str(record.user)] = self.shares.charge(record, sign, now)
 
     # While it holds resources
 
@@ -266,7 +266,7 @@ class Manager:
             _set_expiration(record, expiration := record.expiration + seconds)
             if job.ending and expiration > now:
                 record.notice, record.cause, record.note = None, "", ""
-        self.books.changed(job)
+        self.index.changed(job)
 
     def pause(self, job: StoredJob) -> None:
         check_pausable(job)
@@ -292,7 +292,7 @@ class Manager:
     def _ask_holder(self, job: StoredJob, state: State) -> None:
         job.record.state = state
         job.record.step += 1
-        self.books.changed(job)
+        self.index.changed(job)
 
     def confirm(self, job: StoredJob, now: float) -> None:
         record = job.record
@@ -301,10 +301,10 @@ class Manager:
         elif record.state == "pausing":
             record.state = "paused"
             _stop_clock(job, now)
-            self.books.changed(job)
+            self.index.changed(job)
         elif record.state == "resuming":
             record.state = "running"
-            self.books.changed(job)
+            self.index.changed(job)
 
     def _requeue(self, job: StoredJob, now: float) -> None:
         record = job.record
@@ -314,7 +314,7 @@ class Manager:
         self._charge(record, -1, now)
         record.state, record.resuming, record.hosts = "pending", True, ""
         record.R = record.notice = record.t_start = None
-        self.books.changed(job)
+        self.index.changed(job)
 
     # Its end
 
@@ -341,11 +341,11 @@ class Manager:
                 assert record.notice is not None
                 if cause == "preempt":  # the scheduler's patience ran out first; the work is still kept
                     record.notice.deadline = min(record.notice.deadline, now)
-                    return self.books.changed(job)
+                    return self.index.changed(job)
                 record.state = "running"
             record.notice = Notice("end", deadline)
             self._set_cause(job, cause, note)
-            self.books.changed(job)
+            self.index.changed(job)
 
     def _set_cause(self, job: StoredJob, cause: str, note: str) -> None:
         if not job.record.cause and (cause or note):
@@ -362,19 +362,19 @@ class Manager:
         self._set_held(record, False)
         record.state, record.t_end = state, now
         record.R = record.notice = record.expiration = None
-        self.books.changed(job)
-        if record.gang and job.gang not in self.books.by_gang:
+        self.index.changed(job)
+        if record.gang and job.gang not in self.index.by_gang:
             name = template_key(*job.gang)
             if self.templates.pop(name, None):
-                self.books.changes.parts["templates", name] = None
+                self.index.changes.parts["templates", name] = None
 
     @property
     def wake_at(self) -> float:
-        sharing = self.settings.fair_share and self.books.jobs
-        return min(self.books.wake_at, self.shares.refresh_at if sharing else math.inf)
+        sharing = self.settings.fair_share and self.index.jobs
+        return min(self.index.wake_at, self.shares.refresh_at if sharing else math.inf)
 
     def tick(self, now: float) -> None:
-        for job in self.books.overdue(now):
+        for job in self.index.overdue(now):
             if job.ending:
                 self.finish(job, "cancelled", now)
             elif job.record.notice:

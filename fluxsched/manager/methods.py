@@ -52,8 +52,8 @@ class ManagerMethods:
         return self._service.manager
 
     def _find(self, job_id: int) -> StoredJob:
-        books = self._manager.books
-        job = books.jobs.get(job_id) or books.changes.jobs.get(job_id) or self._service.store.job(job_id)
+        index = self._manager.index
+        job = index.jobs.get(job_id) or index.changes.jobs.get(job_id) or self._service.store.job(job_id)
         if job is None:
             raise ApiError(Code.NOT_FOUND, f"there is no job {job_id}: it never was, or it ended long ago")
         return job
@@ -76,7 +76,7 @@ class ManagerMethods:
         """How many more active jobs the caller may have."""
         if caller.is_owner:
             return api.MAX_SUBMIT
-        active = len(self._manager.books.by_user.get(caller.user, ()))
+        active = len(self._manager.index.by_user.get(caller.user, ()))
         return max(0, min(api.MAX_SUBMIT, self._manager.settings.max_user_jobs - active))
 
     # Submission
@@ -107,7 +107,7 @@ class ManagerMethods:
         drafts = [draft for draft, each in zip(kinds, wish.jobs, strict=True) for _ in range(each.count)]
         ids = self._take(caller, wish, drafts)
         if any(draft.ask.gang for draft in kinds):
-            jobs = [manager.books.jobs[job_id] for job_id in ids]
+            jobs = [manager.index.jobs[job_id] for job_id in ids]
             await self._service.why_infeasible(kinds[0].jobspec)  # by its answer the gang has had a verdict
             if self._manager is not manager:
                 raise ApiError(Code.STORAGE, "the store could not be written: see whether the jobs are there")
@@ -139,13 +139,13 @@ class ManagerMethods:
     def _submitted_before(self, caller: Caller, wish: api.Submit | api.SubmitMany) -> list[int]:
         if wish.key is None:
             return []
-        books = self._manager.books
-        first = books.unsaved_keys.get((caller.user, wish.key)) or self._service.store.keyed(
+        index = self._manager.index
+        first = index.unsaved_keys.get((caller.user, wish.key)) or self._service.store.keyed(
             caller.user, wish.key
         )
         ids = list(range(first.record.id, first.record.id + first.siblings + 1)) if first else []
         if wish.attach or wish.tie:
-            for job in filter(None, map(books.jobs.get, ids)):
+            for job in filter(None, map(index.jobs.get, ids)):
                 self._attach(caller, job, wish.tie)
         return ids
 
@@ -171,11 +171,11 @@ class ManagerMethods:
     def _attach(self, caller: Caller, job: StoredJob, tie: bool) -> None:
         if not job.has_holder or (tie and not job.record.tied):
             job.has_holder, job.record.tied = True, tie or job.record.tied
-            self._changing().books.changed(job)
+            self._changing().index.changed(job)
         self._audience.follow(caller, job.record.id, holder=True)
 
     def _abandoned(self, job_id: int) -> None:
-        if (job := self._manager.books.jobs.get(job_id)) and job.record.tied:
+        if (job := self._manager.index.jobs.get(job_id)) and job.record.tied:
             self._changing().finish(
                 job, "cancelled", time.time(), "disconnect", "its holder's connection closed"
             )
@@ -237,7 +237,7 @@ class ManagerMethods:
         job = self._active(caller, ref.id)
         self._changing().hold(job, True)
         job.held_by_owner |= caller.user != job.record.user
-        self._manager.books.changes.jobs[ref.id] = job
+        self._manager.index.changes.jobs[ref.id] = job
         return job.record
 
     def unhold(self, caller: Caller, ref: api.JobRef) -> Job:
@@ -256,7 +256,7 @@ class ManagerMethods:
             raise ApiError(Code.FORBIDDEN, "only the daemon's owner may scale another user's gang")
         scaled = scaling.scale(self._changing(), user, wish, time.time(), self._room(caller))
         for job_id in scaled.added if wish.tie else ():
-            self._attach(caller, self._manager.books.jobs[job_id], tie=True)
+            self._attach(caller, self._manager.index.jobs[job_id], tie=True)
         return scaled
 
     def pause(
@@ -279,10 +279,10 @@ class ManagerMethods:
         return self._audience.wait(caller, ref.id) if record.state == "pending" else record
 
     def jobs(self, caller: Caller, wish: api.JobFilter) -> api.Jobs:
-        books = self._manager.books
-        jobs = list((books.jobs if wish.user is None else books.by_user.get(wish.user, {})).values())
+        index = self._manager.index
+        jobs = list((index.jobs if wish.user is None else index.by_user.get(wish.user, {})).values())
         if wish.finished:
-            unsaved = [job for job in books.changes.jobs.values() if job.record.state in FINISHED]
+            unsaved = [job for job in index.changes.jobs.values() if job.record.state in FINISHED]
             ended = [job for job in reversed(unsaved) if wish.user in (None, job.record.user)]
             jobs += (ended + self._service.store.finished(wish.user, wish.finished))[: wish.finished]
         return api.Jobs([job.record for job in jobs])
@@ -290,7 +290,7 @@ class ManagerMethods:
     def withheld(self, caller: Caller, wish: api.WithheldWish) -> api.Withheld:
         manager = self._manager
         ids = sorted(islice(chain(manager.capped, manager.held), wish.limit))
-        records = [manager.books.jobs[job_id].record for job_id in ids]
+        records = [manager.index.jobs[job_id].record for job_id in ids]
         return api.Withheld(len(manager.capped) + len(manager.held), records)
 
     def usage(self, caller: Caller, _: api.Nothing) -> api.Usage:
@@ -310,7 +310,7 @@ class ManagerMethods:
 
     def resources(self, caller: Caller, _: object) -> api.Resources:
         targets = self._manager.targets
-        entries = union(job.record.R for job in self._manager.books.jobs.values() if job.record.R)
+        entries = union(job.record.R for job in self._manager.index.jobs.values() if job.record.R)
         busy = BitMap.union(BitMap(), BitMap(), *(entry.ranks for entry in entries))
         return api.Resources(
             format_idset(targets.up),

@@ -1,6 +1,6 @@
 """The manager's side of RFC 27 and 28 with one scheduler, with no I/O and no clock.
 
-`receive` changes the manager's books. `settle` compares the jobs that have changed with what the
+`receive` changes the manager's jobs. `settle` compares the jobs that have changed with what the
 scheduler was last told, and sends the difference, so requests that cross need no special cases.
 """
 
@@ -123,7 +123,7 @@ class Peer:
         manager = self._manager
         if (asked := self._asked.get(verdict.id)) is None:
             raise FormatError(f"job {verdict.id} was not asked for")
-        job = manager.books.jobs.get(verdict.id)
+        job = manager.index.jobs.get(verdict.id)
         wanted = job if job and manager.wants_resources(job) and asked.jobspec is job.jobspec else None
         if verdict.type == payloads.ANNOTATE:
             if wanted and verdict.annotations:
@@ -135,7 +135,7 @@ class Peer:
         granted = _decode_r(verdict.R) if verdict.type == payloads.SUCCESS else None
         del self._asked[verdict.id]
         if job:
-            manager.books.touched[verdict.id] = job
+            manager.index.touched[verdict.id] = job
         if granted and wanted:
             self._holding[verdict.id] = _Holding(
                 granted, asked.priority, granted.execution.expiration or None
@@ -161,7 +161,7 @@ class Peer:
         self.ready = False
         self._asked.clear()
         self._holding.clear()
-        for job_id, job in self._manager.books.jobs.items():
+        for job_id, job in self._manager.index.jobs.items():
             if (record := job.record).R:
                 priority = self._manager.shares.priority(record)
                 self._holding[job_id] = _Holding(record.R, priority, record.expiration)
@@ -176,14 +176,14 @@ class Peer:
         msgspec.json.decode(message.payload or b"", type=payloads.ReadyRequest)
         manager = self._manager
         manager.caps.admissions.clear()
-        manager.apply_caps(manager.books.jobs.values(), now)
-        waiting = sum(map(manager.wants_resources, manager.books.jobs.values()))
+        manager.apply_caps(manager.index.jobs.values(), now)
+        waiting = sum(map(manager.wants_resources, manager.index.jobs.values()))
         self._outbox.append(message.reply({"count": waiting}))
-        manager.books.touched = manager.books.jobs | manager.books.touched
+        manager.index.touched = manager.index.jobs | manager.index.touched
         self.ready = True
 
     def _holder(self, message: Message, job_id: int) -> StoredJob | None:
-        job = self._manager.books.jobs.get(job_id)
+        job = self._manager.index.jobs.get(job_id)
         if job and (holding := self._holding.get(job_id)) and holding.granted is job.record.R:
             return job
         self._refuse(message, errno.ENOENT, f"job {job_id} holds no resources")
@@ -214,20 +214,20 @@ class Peer:
             if earlier := self._signals.get(order.id):
                 self._refuse(earlier[0], errno.ECANCELED, "a later signal took its place")
             self._signals[order.id] = message, "paused" if order.signum == signal.SIGSTOP else "running"
-            self._manager.books.touched[order.id] = job
+            self._manager.index.touched[order.id] = job
 
     # To the scheduler
 
     def settle(self, now: float) -> list[Message]:
         """Everything that the scheduler has yet to hear."""
-        manager, books = self._manager, self._manager.books
+        manager, index = self._manager, self._manager.index
         self._settle_targets()
         if manager.settings.fair_share and manager.shares.refresh_at <= now:
             for user in manager.shares.refresh(now):
-                books.touched.update(books.by_user.get(user, {}))
+                index.touched.update(index.by_user.get(user, {}))
         if self.ready:
-            manager.apply_caps(books.touched.values(), now)
-            touched, books.touched = books.touched, {}
+            manager.apply_caps(index.touched.values(), now)
+            touched, index.touched = index.touched, {}
             priorities: list[tuple[int, int]] = []
             allocs: list[Message] = []
             first = len(self._outbox)

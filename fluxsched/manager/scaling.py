@@ -4,13 +4,13 @@ from fluxsched.api.schema.messages import Scale, Scaled
 from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.formats.errors import FluxschedError, counted, quoted
 from fluxsched.formats.jobspec import parse_jobspec
-from fluxsched.manager.books import Template
 from fluxsched.manager.job import GangKey, StoredJob
+from fluxsched.manager.job_index import Template
 from fluxsched.manager.manager import Manager, template_key
 
 
 def _live(manager: Manager, gang: GangKey) -> list[StoredJob]:
-    return [job for job in manager.books.by_gang.get(gang, {}).values() if not job.ending]
+    return [job for job in manager.index.by_gang.get(gang, {}).values() if not job.ending]
 
 
 def scale(manager: Manager, user: int, wish: Scale, now: float, room: int) -> Scaled:
@@ -42,7 +42,7 @@ def scale(manager: Manager, user: int, wish: Scale, now: float, room: int) -> Sc
         drafts = [manager.draft(template.jobspec)] * (wish.count - len(members))
         added = manager.submit(drafts, user, template.priority, now)
     template.tied |= wish.tie
-    manager.books.changes.parts["templates", key] = manager.templates[key] = templates | {role: template}
+    manager.index.changes.parts["templates", key] = manager.templates[key] = templates | {role: template}
     members.sort(key=lambda job: (job.record.R is None, job.record.t_start or 0, job.record.id))
     for job in (removed := members[wish.count :]):
         dismiss(manager, job, "scale", f"its role was scaled down to {wish.count}", now)

@@ -69,8 +69,8 @@ class ManagerService:
     ) -> None:
         self.store = store
         self.manager = Manager(resources, settings, store.load(), time.time(), reset)
-        if self.manager.books.changes:
-            store.save(self.manager.books.take_changes())
+        if self.manager.index.changes:
+            store.save(self.manager.index.take_changes())
         self.audience = Audience()
         self.refused_submits = self.failed_commits = 0
         self.session: Session | None = None
@@ -89,8 +89,8 @@ class ManagerService:
 
     def _adopt(self) -> None:
         """Take over a manager that has just been read from the store."""
-        self.manager.books.observer = self.audience.job_changed
-        self.audience.forget_all_but(self.manager.books.jobs)
+        self.manager.index.observer = self.audience.job_changed
+        self.audience.forget_all_but(self.manager.index.jobs)
         self._reattach_by = time.time() + self.manager.settings.reattach
         self.settle_soon()
 
@@ -132,7 +132,7 @@ class ManagerService:
         return None
 
     def settle_soon(self) -> None:
-        """Every change to the books is followed by this."""
+        """Every change to a job is followed by this."""
         if not self._settle_due:
             self._settle_due = True
             self._loop.call_soon(self.settle)
@@ -153,9 +153,9 @@ class ManagerService:
             if session.peer.ready:
                 self.scheduling.set()
         else:
-            manager.books.touched.clear()  # the next handshake starts from all of the jobs
+            manager.index.touched.clear()  # the next handshake starts from all of the jobs
             manager.shares.refresh_at = now + _LONGEST_SLEEP
-        if manager.books.changes:
+        if manager.index.changes:
             self._server.flush_soon(linger=True)
         wake_at = min(manager.wake_at, self._reattach_by, self._prune_at, now + _LONGEST_SLEEP)
         if wake_at < self._timer_at:
@@ -177,7 +177,7 @@ class ManagerService:
         manager.tick(now)
         if self._reattach_by <= now:
             self._reattach_by = math.inf
-            for job in list(manager.books.jobs.values()):
+            for job in list(manager.index.jobs.values()):
                 if job.record.tied and not self.audience.is_held(job.record.id):
                     manager.finish(job, "cancelled", now, "disconnect", "its holder did not come back")
         if self._prune_at <= now:
@@ -192,7 +192,7 @@ class ManagerService:
             raise self._broken.result()
         if self.manager.lost:
             self._replace_lost()
-        if not (changes := self.manager.books.take_changes()):
+        if not (changes := self.manager.index.take_changes()):
             return
         try:
             self.store.save(changes)

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from msgspec import Raw
 
 from fluxsched.api.schema.rpc import ApiError, Code, encode
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.manager.books import Changes, Saved
 from fluxsched.manager.job import StoredJob
+from fluxsched.manager.job_index import Changes, Saved
+from fluxsched.manager.transactions import InDoubt, transaction
 
 FILE_NAME = "jobs.sqlite"
 VERSION = 1
@@ -71,7 +72,7 @@ class Store:
                 (version,), (application,) = (
                     db.execute(f"PRAGMA {name}").fetchone() for name in ("user_version", "application_id")
                 )
-                if not version and not db.execute("SELECT 1 FROM sqlite_schema").fetchone():
+                if not version and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
                     return True
                 if application != _APPLICATION:
                     raise self._damaged("it is another program's database")
@@ -113,22 +114,22 @@ class Store:
             for job_id, job in changes.jobs.items()
         ]
         try:
-            db.execute("BEGIN IMMEDIATE")
-            db.executemany(_SAVE_JOB, rows)
-            for (name, key), value in changes.parts.items():
-                if value is None:
-                    db.execute("DELETE FROM parts WHERE name = ? AND key = ?", (name, key))
-                else:
-                    db.execute("REPLACE INTO parts VALUES (?, ?, ?)", (name, key, encode(value)))
-            db.execute("COMMIT")
+            with transaction(db):
+                db.executemany(_SAVE_JOB, rows)
+                for (name, key), value in changes.parts.items():
+                    if value is None:
+                        db.execute("DELETE FROM parts WHERE name = ? AND key = ?", (name, key))
+                    else:
+                        db.execute("REPLACE INTO parts VALUES (?, ?, ?)", (name, key, encode(value)))
         except sqlite3.Error as fault:
-            with suppress(sqlite3.Error):
-                db.rollback()
-                db.execute("PRAGMA wal_checkpoint(RESTART)")  # the log's own room can then be used again
+            outcome = (
+                "and a restart may find the change made"
+                if isinstance(fault, InDoubt)
+                else "so nothing was changed"
+            )
             raise ApiError(
                 Code.STORAGE,
-                f"cannot write {self.path} ({fault}), so nothing was changed: "
-                "make room on its disk and try again",
+                f"cannot write {self.path} ({fault}), {outcome}: make room on its disk and try again",
             ) from None
 
     def job(self, job_id: int) -> StoredJob | None:

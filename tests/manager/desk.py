@@ -7,7 +7,7 @@ from msgspec import Raw
 from fluxsched.api.schema.rpc import encode
 from fluxsched.client import make_jobspec
 from fluxsched.formats.resource_set import parse_resource_set
-from fluxsched.manager.books import Saved
+from fluxsched.manager.job_index import Saved
 from fluxsched.manager.manager import Manager
 from fluxsched.manager.peer import Peer
 from fluxsched.manager.scaling import replace_lost
@@ -77,8 +77,8 @@ class Desk:
 
     def sleep(self, seconds):
         end = self.now + seconds
-        while self.manager.books.wake_at <= end:
-            self.now = max(self.now, self.manager.books.wake_at)
+        while self.manager.index.wake_at <= end:
+            self.now = max(self.now, self.manager.index.wake_at)
             self.manager.tick(self.now)
         self.now = end
 

@@ -35,7 +35,7 @@ def test_the_split_is_that_of_a_whole_pass(seed):
     manager = desk.manager
     for _ in range(400):
         for _ in range(chance.randint(1, 3)):
-            job = chance.choice([*manager.books.jobs.values(), *[None] * 6])
+            job = chance.choice([*manager.index.jobs.values(), *[None] * 6])
             if job is None:
                 size = {"cores": chance.randint(1, 4), "gpus": chance.randint(0, 2)}
                 desk.submit(priority=chance.choice([15, 16, 17]), **size)
@@ -49,8 +49,8 @@ def test_the_split_is_that_of_a_whole_pass(seed):
                     cores, gpus = (format_mask(2**count - 1) for count in job.size[1:])
                     desk.grant(job, core=cores, gpu=gpus)
         desk.sent()
-        asked = {job_id for job_id, job in manager.books.jobs.items() if manager.wants_resources(job)}
-        assert asked == one_pass([job.record for job in manager.books.jobs.values()], 9, 3)
+        asked = {job_id for job_id, job in manager.index.jobs.items() if manager.wants_resources(job)}
+        assert asked == one_pass([job.record for job in manager.index.jobs.values()], 9, 3)
 
 
 def test_a_release_moves_one_job_however_many_wait(monkeypatch):

@@ -228,7 +228,7 @@ def test_scaling_copies_a_member_and_drops_the_waiting_and_then_the_newest():
 
     assert to(4).added == [3, 4, 5]
     desk.sent()
-    jobs += [desk.manager.books.jobs[n] for n in (3, 4, 5)]
+    jobs += [desk.manager.index.jobs[n] for n in (3, 4, 5)]
     assert [job.record.cores for job in jobs] == [1, 2, 2, 2, 2]
     for job in (jobs[0], jobs[1], jobs[4], jobs[3]):
         desk.sleep(1)

@@ -22,7 +22,7 @@ def path(tmp_path):
     targets.shrink(targets.select("3"))
     desk.manager.targets_changed()
     with closing(Store(tmp_path / "jobs.sqlite")) as store:
-        store.save(desk.manager.books.take_changes())
+        store.save(desk.manager.index.take_changes())
     return store.path
 
 
@@ -44,7 +44,7 @@ def overwrite(path, at, data):
 
 def test_jobs_marks_and_usage_come_back(path):
     desk = Desk(load(path))
-    assert [job.record.name for job in desk.manager.books.jobs.values()] == ["kept"]
+    assert [job.record.name for job in desk.manager.index.jobs.values()] == ["kept"]
     assert format_idset(desk.manager.targets.up) == "0-1"
     assert desk.manager.held_by(1000) == (1, 1, 0) and desk.submit().record.id == 202
 
@@ -98,4 +98,4 @@ def test_an_inventory_without_a_running_jobs_resources_needs_a_reset(path, inven
     with pytest.raises(FluxschedError, match=r"job 1 on n.*--reset-resources"):
         Desk(load(path), inventory)
     manager = Desk(load(path), inventory, reset=True).manager
-    assert manager.books.changes.jobs[1].record.cause == "inventory" and not manager.targets.shrunk
+    assert manager.index.changes.jobs[1].record.cause == "inventory" and not manager.targets.shrunk

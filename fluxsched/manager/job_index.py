@@ -45,7 +45,7 @@ def due(job: StoredJob) -> float | None:
     return job.record.notice.deadline if job.record.notice else job.record.expiration
 
 
-class Books:
+class JobIndex:
     def __init__(self) -> None:
         self.jobs: dict[int, StoredJob] = {}
         self.by_user: dict[int, dict[int, StoredJob]] = {}
