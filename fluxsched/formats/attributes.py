@@ -7,18 +7,24 @@ import math
 import signal
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
-from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.count import MAX_COUNT
+from fluxsched.formats.duration import bounded, parse_duration
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.memory import parse_memory
 from fluxsched.formats.request import Floor, GangTerms, Preemption, PreemptMode, Role
+from fluxsched.formats.share import WHOLE, parse_share
 
 MAX_NAME = 256
 MAX_ROLES = 256
 MAX_MEMBERS = 2**20
+MAX_COUNTS = 64
 
-_SCHED_KEYS = ("gang", "preempt", "hibernate", "within", "spread", "memory", "team", "preempts")
+_SCHED_KEYS = (
+    "gang", "preempt", "preempts", "hibernate", "team", "within", "spread",
+    "memory", "gpu_share", "gpu_memory", "core_share", "millicores", "counts",
+)  # fmt: skip
 _MOST_KEYS = 64
 
 
@@ -60,6 +66,13 @@ class Table:
             raise FormatError(f"{self.path}.{key} must be true or false, not {quoted(value)}")
         return word in ("true", "1")
 
+    def share(self, key: str) -> int:
+        """In thousandths. 0 stands for the whole, which is also what no value means."""
+        try:
+            return parse_share(self.values.get(key, 1)) % WHOLE
+        except FormatError as fault:
+            raise FormatError(f"{self.path}.{key}: {fault}") from None
+
     def seconds(self, key: str, default: float) -> float:
         return read_seconds(f"{self.path}.{key}", self.values.get(key, default))
 
@@ -81,9 +94,48 @@ def read_sched(value: object) -> Table:
 
 def read_seconds(path: str, value: object) -> float:
     try:
-        return parse_duration(value)
+        return bounded(parse_duration(value))
     except FormatError as fault:
         raise FormatError(f"{path}: {fault}") from None
+
+
+class RequestTerms(NamedTuple):
+    """What the attributes add to a request. After `memory`, they are the last fields of `Request`."""
+
+    memory: int = 0
+    within: str = ""
+    spread: str = ""
+    gpu_share: int = 0
+    gpu_memory: int = 0
+    core_share: int = 0
+    millicores: int | None = None
+    counts: tuple[tuple[str, int], ...] = ()
+
+
+def read_request_terms(sched: Table) -> RequestTerms:
+    for one, other in (("gpu_share", "gpu_memory"), ("core_share", "millicores")):
+        if one in sched.values and other in sched.values:
+            raise FormatError(f"give sched.{one} or sched.{other}, not both")
+    gpu_memory = sched.memory("gpu_memory")
+    if "gpu_memory" in sched.values and not gpu_memory:
+        raise FormatError("sched.gpu_memory is 0, but must be at least 1M")
+    return RequestTerms(
+        sched.memory("memory"),
+        sched.name("within"),
+        sched.name("spread"),
+        sched.share("gpu_share"),
+        gpu_memory,
+        sched.share("core_share"),
+        sched.number("millicores", 0, 2**30),
+        _read_counts(sched.table("counts")),
+    )
+
+
+def _read_counts(table: Table) -> tuple[tuple[str, int], ...]:
+    if len(table.values) > MAX_COUNTS or any(len(name) > MAX_NAME for name in table.values):
+        raise FormatError(f"sched.counts has at most {MAX_COUNTS} names, of at most {MAX_NAME} characters")
+    amounts = ((name, table.number(name, 0, MAX_COUNT)) for name in sorted(table.values))
+    return tuple((name, amount) for name, amount in amounts if amount)
 
 
 def read_gang(sched: Table) -> tuple[GangTerms | None, str]:
@@ -118,6 +170,8 @@ def _read_roles(table: Table) -> tuple[Role, ...]:
         raise FormatError(f"a gang has at most {MAX_ROLES} roles")
     roles = []
     for name in sorted(table.values):
+        if len(name) > MAX_NAME:
+            raise FormatError(f"a role's name has at most {MAX_NAME} characters")
         limits = table.table(name, "min", "max")
         least = limits.number("min", 0) or 0
         roles.append(Role(name, least, limits.number("max", max(least, 1))))

@@ -5,6 +5,9 @@ import re
 
 from fluxsched.formats.errors import FormatError, quoted
 
+MIN_DURATION = 0.01
+"""The shortest time that is planned with. It still moves a clock that stands at 10^13 seconds."""
+
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _DECIMAL = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _HEX = r"0[xX](?:[0-9a-fA-F]+\.?[0-9a-fA-F]*|\.[0-9a-fA-F]+)(?:[pP][+-]?[0-9]{1,3})?"
@@ -28,6 +31,11 @@ def parse_duration(value: object) -> float:
     raise FormatError(
         f"bad duration {quoted(value)}: give seconds from 0 up, or a unit as in 90s, 10m, 2h or 1d"
     )
+
+
+def bounded(seconds: float) -> float:
+    """Rounded up to `MIN_DURATION`, so that `now + seconds > now`. 0 stays 0."""
+    return MIN_DURATION if 0 < seconds < MIN_DURATION else seconds
 
 
 def format_duration(seconds: float) -> str:

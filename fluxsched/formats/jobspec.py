@@ -12,12 +12,21 @@ import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_sched, read_seconds
+from fluxsched.formats.attributes import (
+    MAX_NAME,
+    RequestTerms,
+    Table,
+    read_gang,
+    read_preemption,
+    read_request_terms,
+    read_sched,
+    read_seconds,
+)
 from fluxsched.formats.constraint import parse_constraint
 from fluxsched.formats.count import Count, parse_count
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.memory import mebibytes
-from fluxsched.formats.request import Ask, Request, Vertex
+from fluxsched.formats.request import Ask, Request, Vertex, walk
 
 MAX_DEPTH = 32
 MAX_VERTICES = 1024
@@ -27,7 +36,8 @@ MAX_DURATION = 1e12
 _LEAVES = ("core", "gpu", "memory")
 _VERTEX_KEYS = {"type", "count", "unit", "exclusive", "with", "label"}
 _NULL = Raw(b"null")
-_LARGEST_CACHED = 4096
+_LARGEST_CACHED = 2048
+_MOST_CACHED_COUNTS = 4
 
 
 class _System(Struct, gc=False):
@@ -52,6 +62,7 @@ class _Jobspec(Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_Jobspec).decode
 _NO_SYSTEM = _System()
+_NO_TERMS = RequestTerms()
 
 
 def parse_jobspec(source: bytes | Raw | Mapping[str, Any]) -> Ask:
@@ -77,10 +88,10 @@ def _read(spec: _Jobspec) -> Ask:
     read = _cached_request if len(resources) + len(constraints) <= _LARGEST_CACHED else _request
     nested = b"flux" in bytes(spec.tasks) and _starts_an_instance(msgspec.json.decode(spec.tasks))
     if system.sched is None and system.preemptible_after is None:
-        return Ask(read(resources, constraints, "", "", 0), duration, queue, nested=nested, bank=bank)
+        return Ask(read(resources, constraints, _NO_TERMS), duration, queue, nested=nested, bank=bank)
     sched = read_sched(system.sched)
-    within, spread = sched.name("within"), sched.name("spread")
-    request = read(resources, constraints, within, spread, sched.memory("memory"))
+    terms = read_request_terms(sched)
+    request = (_request if len(terms.counts) > _MOST_CACHED_COUNTS else read)(resources, constraints, terms)
     gang, role = read_gang(sched)
     preemption = read_preemption(sched, system.preemptible_after)
     team, preempts = sys.intern(sched.name("team")), sched.flag("preempts", True)
@@ -107,12 +118,21 @@ def _vertices(resources: bytes, slot_memory: int) -> tuple[Vertex, ...]:
     return _VertexReader(slot_memory).read_list(msgspec.json.decode(resources), "resources", 1)
 
 
-def _request(resources: bytes, constraints: bytes, within: str, spread: str, slot_memory: int) -> Request:
-    vertices = (_cached_vertices if len(resources) <= _LARGEST_CACHED else _vertices)(resources, slot_memory)
+def _request(resources: bytes, constraints: bytes, terms: RequestTerms) -> Request:
+    vertices = (_cached_vertices if len(resources) <= _LARGEST_CACHED else _vertices)(resources, terms.memory)
+    gpus = [vertex for vertex in walk(vertices) if vertex.type == "gpu"]
+    if terms.gpu_share or terms.gpu_memory:
+        if not gpus:
+            key = "gpu_share" if terms.gpu_share else "gpu_memory"
+            raise FormatError(f"sched.{key} is a part of each GPU that the job asks for, but it asks for 0")
+        if any(gpu.exclusive for gpu in gpus):
+            raise FormatError("an exclusive gpu cannot be shared by sched.gpu_share or sched.gpu_memory")
+    elif any(gpu.exclusive is False for gpu in gpus):
+        raise FormatError(
+            "a gpu that is not exclusive needs a sched.gpu_share or sched.gpu_memory"
+        )
     constraint = msgspec.json.decode(constraints)
-    return Request(
-        vertices, None if constraint in (None, {}) else parse_constraint(constraint), within, spread
-    )
+    return Request(vertices, None if constraint in (None, {}) else parse_constraint(constraint), *terms[1:])
 
 
 _cached_vertices = lru_cache(maxsize=4096)(_vertices)  # shared by jobs that differ only in their hosts
@@ -143,6 +163,8 @@ class _VertexReader:
         for key, wanted in (("exclusive", bool), ("unit", str), ("label", str)):
             if key in item and not isinstance(item[key], wanted):
                 raise FormatError(f"{path}.{key} must be a {'boolean' if wanted is bool else 'string'}")
+        if max(len(kind), len(item.get("unit", ""))) > MAX_NAME:
+            raise FormatError(f"{path}: a type or unit has at most {MAX_NAME} characters")
         if kind in _LEAVES and "with" in item:
             raise FormatError(f"{path}: a {kind} cannot hold other resources")
         try:

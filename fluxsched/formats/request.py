@@ -1,5 +1,6 @@
 """What a job asks of the scheduler, once its jobspec has been read. It holds no command or environment."""
 
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -25,6 +26,12 @@ class Vertex(Struct, frozen=True, array_like=True):
         return not self.children if self.exclusive is None else self.exclusive
 
 
+def walk(vertices: Sequence[Vertex]) -> Iterator[Vertex]:
+    for vertex in vertices:
+        yield vertex
+        yield from walk(vertex.children)
+
+
 class Request(Struct, frozen=True, array_like=True, cache_hash=True):
     """Which resources, and where. Jobs with equal requests share one shape in the queue."""
 
@@ -32,6 +39,11 @@ class Request(Struct, frozen=True, array_like=True, cache_hash=True):
     constraint: Constraint | None = None
     within: str = ""  # the level of which the job must stay inside one group
     spread: str = ""  # the level over whose groups the job is spread
+    gpu_share: int = 0  # thousandths of each GPU that it asks for; 0: all of it
+    gpu_memory: int = 0  # or else MiB of each
+    core_share: int = 0  # thousandths of each core that it asks for; 0: all of it
+    millicores: int | None = None  # or else thousandths for each slot, from any cores, as Kubernetes counts
+    counts: tuple[tuple[str, int], ...] = ()  # of the whole cluster's, sorted by name
 
 
 class Role(Struct, frozen=True, array_like=True):

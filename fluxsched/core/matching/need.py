@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 from pyroaring import BitMap
 
+from fluxsched.core.model.amounts import Amounts
 from fluxsched.core.model.parts import Grouped, Part, Unit
 from fluxsched.core.resources.cluster import Cluster, union
 from fluxsched.core.resources.topology_level import TopologyLevel
@@ -89,12 +90,16 @@ class Size(Struct, frozen=True):
     memory: int = 0
     node_cores: int = 0  # the smallest unit
     node_gpus: int = 0
+    units: int = 0
+
+    @property
+    def amounts(self) -> Amounts:
+        return Amounts(1000 * self.cores, 1000 * self.gpus, self.memory)
 
 
 def size_of(needs: Iterable[AnyNeed]) -> Size:
     wanted = list(leaves(needs))
-    return Size(
-        sum(count for need, count in wanted if need.whole),
-        *(sum(count * need.least[which] for need, count in wanted) for which in range(3)),
-        *(min(need.least[which] for need, _ in wanted) for which in range(2)),
-    )
+    cores, gpus, memory = (sum(count * need.least[which] for need, count in wanted) for which in range(3))
+    node_cores, node_gpus = (min(need.least[which] for need, _ in wanted) for which in range(2))
+    whole = sum(count for need, count in wanted if need.whole)
+    return Size(whole, cores, gpus, memory, node_cores, node_gpus, sum(count for _, count in wanted))

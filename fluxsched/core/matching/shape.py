@@ -72,6 +72,19 @@ class Shape:
             return self.may_fit(view, allowed) and capacity(self.only, view, allowed) == self.only.count
         return self.attempt(view, allowed) is not None
 
+    @property
+    def reach(self) -> BitMap:
+        """The nodes whose jobs it competes with."""
+        return self.eligible
+
+    def stalled(self, usable: BitMap) -> bool:
+        """Whether it must wait for nodes or devices to come back. `usable` is what is up of `reach`."""
+        return len(usable) < len(self.reach) and self.never_fits(usable)
+
+    def serviceable(self, allowed: BitMap) -> BitMap:
+        """Without the nodes that it would take whole, and that have too many devices drained for it."""
+        return allowed
+
     def never_fits(self, ranks: BitMap) -> bool:
         """Whether it is proven not to fit on these nodes, even when they are empty."""
         allowed = self.eligible & ranks
@@ -85,6 +98,7 @@ class ShapeScope(Struct, frozen=True, cache_hash=True):
     reserved_for: int | None = None
     inside: FrozenBitMap | None = None  # its gang's group
     near: FrozenBitMap | None = None  # its siblings' groups
+    exclusive: bool = False  # every node that it gets is whole
 
 
 class JobShape(Shape):
@@ -123,10 +137,10 @@ class JobShape(Shape):
     def _unit_count(self, need: Need) -> UnitCount:
         cluster = self.cluster
         if need.whole and len(need.eligible) == len(cluster.present):
-            return WHOLE_NODE, need.count
+            return UnitCount(WHOLE_NODE, need.count)
         anywhere = len(self.matching) == len(cluster.present) and need.per_node >= need.count
         return (
-            (need.unit, need.count)
+            UnitCount(need.unit, need.count)
             if anywhere and not (need.unit.structured or need.unit.exclusive)
             else UNCOUNTED
         )

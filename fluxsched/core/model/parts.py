@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fluxsched.formats.count import Count
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.memory import mebibytes
-from fluxsched.formats.request import Vertex
+from fluxsched.formats.request import Vertex, walk
 
 _LEAVES = ("core", "gpu", "memory")
 
@@ -111,12 +111,6 @@ def _pieces(vertices: Sequence[Vertex]) -> tuple[tuple[Piece, ...], int]:
 
 def _totals(pieces: Sequence[Piece]) -> tuple[int, int]:
     return sum(each.count * each.cores for each in pieces), sum(each.count * each.gpus for each in pieces)
-
-
-def walk(vertices: Sequence[Vertex]) -> Iterator[Vertex]:
-    for vertex in vertices:
-        yield vertex
-        yield from walk(vertex.children)
 
 
 def count_slots(vertices: Sequence[Vertex]) -> int:

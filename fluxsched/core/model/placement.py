@@ -23,6 +23,20 @@ class Placement(Struct, array_like=True, gc=False):
     def __bool__(self) -> bool:
         return bool(self.whole or self.shares)
 
+    @property
+    def only_whole_nodes(self) -> bool:
+        return not self.shares
+
+    def with_slots(self, slots: int) -> "Placement":
+        return Placement(self.whole, self.shares, slots)
+
+    def without_whole_nodes(self) -> "Placement":
+        return Placement(NO_RANKS, self.shares)
+
+    def cores_on(self, rank: int) -> int:
+        """How many cores its share of a node has."""
+        return self.shares[rank][0].bit_count()
+
     def touches(self, ranks: BitMap) -> bool:
         return self.whole.intersect(ranks) or any(map(ranks.__contains__, self.shares))
 

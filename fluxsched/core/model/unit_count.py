@@ -1,23 +1,28 @@
 """When counts are the whole answer.
 
 If every running and waiting job asks only for some number of one and the same unit, anywhere, then a
-plan needs no placements: units are interchangeable, like money. The unit is often the whole node.
+plan needs no placements: units are interchangeable. The unit is often the whole node.
 """
+
+from typing import NamedTuple
 
 from fluxsched.core.model.parts import Unit
 
-UnitCount = tuple[Unit | None, int]
-"""A currency and how much of it. None: the job cannot be priced."""
+
+class UnitCount(NamedTuple):
+    unit: Unit | None  # None: counts cannot stand in for this job's placement
+    amount: int
+
 
 WHOLE_NODE = Unit((), 0, 0, 0, exclusive=True)
-UNCOUNTED: UnitCount = (None, 0)
+UNCOUNTED = UnitCount(None, 0)
 
 
 class UnitsInUse(dict[Unit | None, int]):
-    """How many jobs or lanes there are in each currency."""
+    """How many jobs or job classes are counted in each unit."""
 
-    def count(self, currency: Unit | None, change: int) -> None:
-        if left := self.get(currency, 0) + change:
-            self[currency] = left
+    def count(self, unit: Unit | None, change: int) -> None:
+        if left := self.get(unit, 0) + change:
+            self[unit] = left
         else:
-            del self[currency]
+            del self[unit]

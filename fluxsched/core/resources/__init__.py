@@ -1,0 +1,7 @@
+"""The cluster's hardware, and what is free of it.
+
+Nodes that are alike share one `NodeType`, and sets of nodes are bitmaps, so the cost of a question follows
+the request and never the size of the cluster. Only a partly used node has a record of its own.
+
+It may import `core.model` and `formats`.
+"""

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from pyroaring import BitMap
 
+from fluxsched.core.model.amounts import Amounts, Totals
 from fluxsched.core.model.events import Inventory, Update
+from fluxsched.core.model.parts import Unit
 from fluxsched.core.model.placement import NO_RANKS, NOTHING, NodeShare, Placement
+from fluxsched.core.model.unit_count import WHOLE_NODE
 from fluxsched.core.resources.node_type import NodeType
 from fluxsched.core.resources.topology_level import TopologyLevel
 from fluxsched.formats.hostlist import HostMap
@@ -90,8 +93,7 @@ class Cluster:
             first.entries, first.nodelist, dict(self.properties), self.up, self.expiration, topology
         )
 
-    def totals(self, placement: Placement) -> tuple[int, int, int]:
-        """(nodes, cores, GPUs)"""
+    def totals(self, placement: Placement) -> Totals:
         cores = gpus = 0
         whole = placement.whole
         if whole and len(self.sizes) == 1:
@@ -104,7 +106,40 @@ class Cluster:
         for share in placement.shares.values():
             cores += share[0].bit_count()
             gpus += share[1].bit_count()
-        return len(whole) + len(placement.shares), cores, gpus
+        return Totals(len(whole) + len(placement.shares), cores, gpus)
+
+    def amounts(self, placement: Placement) -> Amounts:
+        _, cores, gpus = self.totals(placement)
+        return Amounts(1000 * cores, 1000 * gpus, self.memory(placement))
+
+    def units(self, unit: Unit, ranks: BitMap) -> int:
+        """How many of a unit these nodes hold when they are empty."""
+        return sum(
+            ranks.intersection_cardinality(node_type.ranks)
+            * (1 if unit is WHOLE_NODE else node_type.capacity(node_type.full, unit, node_type.cores))
+            for node_type in self.node_types
+        )
+
+    def reach(self, placement: Placement) -> BitMap:
+        """The nodes whose waiting jobs could want some of it."""
+        return placement.ranks
+
+    def in_service(self, placement: Placement) -> bool:
+        """Whether it has no drained device."""
+        return True
+
+    def lendable(self, placement: Placement, keeps_memory: bool) -> Placement:
+        """What a paused job can lend: its cores, and the memory of its whole nodes if it asked for none."""
+        shares = {rank: (share[0], 0, 0) for rank, share in placement.shares.items()}
+        whole = NO_RANKS
+        for node_type in self.node_types:
+            ranks = placement.whole & node_type.ranks
+            if node_type.gpus or (node_type.memory and keeps_memory):
+                lent = (node_type.full[0], 0, 0 if keeps_memory else node_type.memory)
+                shares.update(dict.fromkeys(ranks, lent))
+            else:
+                whole = whole | ranks
+        return Placement(whole, shares)
 
     def memory(self, placement: Placement) -> int:
         whole = sum(

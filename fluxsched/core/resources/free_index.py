@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from pyroaring import BitMap
 
-from fluxsched.core.model.placement import NodeShare, Placement
+from fluxsched.core.model.parts import Unit
+from fluxsched.core.model.placement import NO_RANKS, NOTHING, NodeShare, Placement
 from fluxsched.core.resources.cluster import NO_SHARE, Cluster
 
 _CORE_BITS = 17
@@ -100,6 +101,42 @@ class FreeIndex:
             idle,
             idle * cluster.most_cores + self.partial_cores,
             idle * cluster.most_gpus + self.partial_gpus,
+        )
+
+    def most_on_a_node(self, freed: Placement) -> tuple[int, int]:
+        """Upper bounds on the free cores and GPUs of any one node that can use what was freed."""
+        if freed.whole:
+            return self.cluster.most_cores, self.cluster.most_gpus
+        cores = gpus = 0
+        for rank in freed.shares:
+            free = self.free(rank)
+            cores, gpus = max(cores, free[0].bit_count()), max(gpus, free[1].bit_count())
+        return cores, gpus
+
+    def free_cores(self, rank: int) -> int:
+        return self.free(rank)[0].bit_count()
+
+    def room(self, rank: int, unit: Unit, most: int) -> int:
+        """How many units fit on one node, up to `most`."""
+        return self.cluster.type_of[rank].capacity(self.free(rank), unit, most)
+
+    def hide(self, witness: Placement, allowed: BitMap) -> Placement:
+        """Take what is free of a witness, but for its whole nodes. Returns what to give back."""
+        shares = {rank: share for rank, share in witness.shares.items() if rank in allowed}
+        if not shares:
+            return NOTHING
+        self.take(taken := self.available(Placement(NO_RANKS, shares)))
+        return taken
+
+    def clashes(self, placement: Placement) -> bool:
+        """Whether some of it is held already. Unlike `covers`, it forgives a count that has been lowered."""
+        return not self.covers(placement)
+
+    def same_as(self, other: "FreeIndex") -> bool:
+        return (self.idle, self.partial, self.partial_cores) == (
+            other.idle,
+            other.partial,
+            other.partial_cores,
         )
 
     def free(self, rank: int) -> NodeShare:
