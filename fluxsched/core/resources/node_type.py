@@ -18,6 +18,7 @@ class NodeType:
     def __init__(self, ranks: BitMap, cores: int, gpus: int, layout: Layout) -> None:
         self.ranks = ranks
         self.layout = layout
+        self.core_ids, self.gpu_ids = cores, gpus
         self.full: NodeShare = (cores, gpus, layout.memory)
         self.cores, self.gpus, self.memory = cores.bit_count(), gpus.bit_count(), layout.memory
         self.domains: dict[str, list[Masks]] = {}
