@@ -77,6 +77,7 @@ def _start(state_dir: Path | None, allow: tuple[str, ...], **given: Any) -> None
     help="Schedule a Flux instance. [default: $FLUX_URI]",
 )  # fmt: skip
 @click.option("--replace", is_flag=True, help="With --flux: unload Flux's own scheduler first.")
+@click.option("--force", is_flag=True, help="With --replace: switch even if that would end a waiting job.")
 @click.option("--connect", metavar="ENDPOINT", help="Schedule for a job manager at this ZeroMQ endpoint.")
 @click.option("--server-key", metavar="KEY", help="With --connect: the job manager's public key.")
 @click.option("--policy", type=click.Choice(POLICIES), help="How the queue is backfilled. [default: easy]")
@@ -89,6 +90,8 @@ def serve(flux: str | None, **given: Any) -> None:
         raise click.UsageError("an outside job manager has its own resources: leave out --resources")
     if given["replace"] and flux is None:
         raise click.UsageError("--replace needs --flux")
+    if given["force"] and not given["replace"]:
+        raise click.UsageError("--force needs --replace")
     if flux in (_FROM_ENVIRONMENT, "") and not (flux := os.environ.get("FLUX_URI")):
         raise FluxschedError("FLUX_URI is not set: run this inside a Flux instance, or give --flux its URI")
     _start(flux=flux, **given)

@@ -4,14 +4,13 @@ import asyncio
 import os
 import resource
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import structlog
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fluxsched.api.schema import messages
@@ -20,49 +19,33 @@ from fluxsched.api.server.server import Server
 from fluxsched.api.server.unix_listener import UnixListener
 from fluxsched.api.transport.locations import SOCKET_NAME
 from fluxsched.api.transport.security import Security, check_endpoint, load_security
-from fluxsched.core.model.settings import PolicyName
 from fluxsched.daemon.config import Config, changes_needing_restart, check_references, load_config
+from fluxsched.daemon.job_managers.interface import JobManager
 from fluxsched.daemon.logs import configure_logs
 from fluxsched.daemon.metrics.counters import Counters
 from fluxsched.daemon.metrics.metrics_port import MetricsPort
+from fluxsched.daemon.options import Options
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.state_dir import locked
 from fluxsched.daemon.systemd import Systemd
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.importers.overlay import load_overlay
-from fluxsched.protocol.link import Link
 
 if TYPE_CHECKING:
     from fluxsched.api.transport.zmq_sockets import Router
-    from fluxsched.daemon.links.scheduler_port import SchedulerPort
     from fluxsched.daemon.service.scheduler import SchedulerService
-    from fluxsched.manager.methods import ManagerMethods
-    from fluxsched.manager.service import ManagerService
 
-_HANDSHAKE_PATIENCE = 10.0
-_ABSENT_MANAGER_PATIENCE = 3.0  # one over ZeroMQ may come at any time, so the start then counts as done
+__all__ = ["Options", "run_daemon"]
+
+# The option that chooses an outside job manager, and its class in `job_managers`.
+_OUTSIDE_MANAGERS = {
+    "flux": "flux.FluxManager",
+    "connect": "zeromq.ZeroMqManager",
+    "kubernetes": "kubernetes.KubernetesManager",
+}
+_EMBEDDED_MANAGER = "embedded.EmbeddedManager"
 
 log = structlog.get_logger()
-
-
-class Options(Struct, frozen=True):
-    """The command line. At most one of `flux`, `connect` and `bind` is set; with none, both halves run."""
-
-    state_dir: Path
-    config: Path | None = None
-    policy: PolicyName | None = None
-    resources: Path | None = None
-    reset_resources: bool = False
-    flux: str | None = None
-    replace: bool = False
-    connect: str | None = None
-    bind: str | None = None
-    listen: str | None = None
-    key: Path | None = None
-    server_key: str | None = None
-    allow: dict[str, list[str]] = field(default_factory=dict)
-    insecure: bool = False
 
 
 def run_daemon(options: Options) -> None:
@@ -70,19 +53,32 @@ def run_daemon(options: Options) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.umask(0o077)
-    asyncio.run(Daemon(options).run())
+    asyncio.run(_run(options))
+
+
+async def _run(options: Options) -> None:
+    await Daemon(options).run()
+
+
+def _job_manager_class(options: Options) -> type[JobManager]:
+    chosen = (path for option, path in _OUTSIDE_MANAGERS.items() if getattr(options, option))
+    module, _, name = next(chosen, _EMBEDDED_MANAGER).partition(".")
+    found: type[JobManager] = getattr(import_module(f"fluxsched.daemon.job_managers.{module}"), name)
+    return found
 
 
 class Daemon:
+    _job_manager: JobManager
+    _metrics: MetricsPort
+
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.config, self._security = self._read_config()
+        self.config, self.security = self._read_config()
+        self.server = Server()
+        self.parts = ExitStack()
         self.scheduler: SchedulerService | None = None
-        self.manager: ManagerService | None = None
         self._started_with = self.config
         self._client_router: Router | None = None
-        self._scheduler_port: SchedulerPort | None = None
-        self._metrics: MetricsPort | None = None
         self._systemd = Systemd()
         self._tasks: list[asyncio.Task[Any]] = []
         configure_logs(self.config.log)
@@ -91,7 +87,8 @@ class Daemon:
         """The file, with the command line laid over it."""
         options, config = self.options, load_config(self.options.config)
         if options.policy:
-            config = replace(config, scheduler=replace(config.scheduler, policy=options.policy))
+            scheduler = replace(config.scheduler, policy=options.policy)
+            config = replace(config, scheduler=scheduler, given=config.given | {"scheduler.policy"})
         if options.listen:
             config = replace(config, api=replace(config.api, listen=options.listen))
         api = config.api
@@ -112,119 +109,89 @@ class Daemon:
         options = self.options
         for endpoint in (options.connect, options.bind, self.config.api.listen):
             if endpoint:
-                check_endpoint(endpoint, self._security, binding=endpoint != options.connect)
-        with locked(options.state_dir), ExitStack() as parts:
-            server = Server()
+                check_endpoint(endpoint, self.security, binding=endpoint != options.connect)
+        with locked(options.state_dir), self.parts:
             try:
-                self._spawn(stop.wait())
-                self._assemble(server, parts)
+                self.spawn(stop.wait())
+                self._assemble()
                 keep_collections_short()
                 ended, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
                 ended.pop().result()
             finally:
+                loop.add_signal_handler(signal.SIGHUP, lambda: None)
                 self._systemd.stopping()
-                server.close()
+                self.server.close()
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)
         log.info("stopped")
 
-    def _spawn(self, work: Coroutine[Any, Any, object]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         """The daemon stops when any of these ends."""
         self._tasks.append(asyncio.create_task(work))
 
-    def _assemble(self, server: Server, parts: ExitStack) -> None:
+    def _assemble(self) -> None:
         options, api = self.options, self.config.api
-        outside = options.flux or options.connect
-        server.add(dict.fromkeys(messages.METHODS, _not_the_manager))
-        manager_methods = None if outside else self._make_manager(server, parts)
+        self.server.add(dict.fromkeys(messages.METHODS, self._not_the_manager))
+        self._job_manager = job_manager = _job_manager_class(options)(self)
         if not options.bind:
-            self._make_scheduler(server, manager_methods)
+            self._make_scheduler()
+        job_manager.start()
         counters = Counters(self.scheduler)
-        self._metrics = MetricsPort(self.config.metrics, options.state_dir, counters, self.manager)
-        self._spawn(counters.probe_loop())
+        self._metrics = MetricsPort(self.config.metrics, options.state_dir, counters, job_manager.embedded)
+        self.spawn(counters.probe_loop())
         if self._systemd.watchdog_period:
-            self._spawn(self._systemd.feed_watchdog())
+            self.spawn(self._systemd.feed_watchdog())
         if api.listen:
             from fluxsched.api.server.zmq_listener import ZmqListener
 
-            self._client_router = parts.enter_context(
-                closing(ZmqListener(server, api.listen, self._security))
-            ).router
-            log.info("listening for clients", endpoint=self._client_router.endpoint)
-        if self.scheduler:
-            self._spawn(
-                self.scheduler.run(self._connector(), broker=bool(options.flux), replace=options.replace)
-            )
-        elif self.manager and options.bind:
-            from fluxsched.daemon.links.scheduler_port import SchedulerPort
+            remote = self.parts.enter_context(closing(ZmqListener(self.server, api.listen, self.security)))
+            self._client_router = remote.router
+            log.info("listening for clients", endpoint=remote.router.endpoint)
+        listener = UnixListener(self.server, options.state_dir / SOCKET_NAME, api.mode, api.group_id)
+        self.spawn(self._answer_clients(self.parts.enter_context(closing(listener))))
 
-            port = parts.enter_context(closing(SchedulerPort(self.manager, options.bind, self._security)))
-            log.info("listening for a scheduler", endpoint=port.router.endpoint)
-            self._scheduler_port = port
-            self._spawn(port.run())
-        listener = UnixListener(server, options.state_dir / SOCKET_NAME, api.mode, api.group_id)
-        self._spawn(self._answer_clients(parts.enter_context(closing(listener)), self._metrics))
-
-    def _make_scheduler(self, server: Server, manager: "ManagerMethods | None") -> None:
-        from fluxsched.api.schema.scheduler_messages import PAUSE
+    def _make_scheduler(self) -> None:
         from fluxsched.api.server.scheduler_methods import SchedulerMethods
         from fluxsched.daemon.service.scheduler import SchedulerService
 
-        config, path = self.config, self.options.config
-        overlay = load_overlay(config.topology, path.parent if path else Path.cwd())
-        self.scheduler = SchedulerService(
-            self.options.state_dir, config.scheduler, overlay=overlay, journal=config.journal.enabled
+        config, path, job_manager = self.config, self.options.config, self._job_manager
+        self.scheduler = scheduler = SchedulerService(
+            self.options.state_dir,
+            job_manager.settings(config),
+            overlay=load_overlay(config.topology, path.parent if path else Path.cwd()),
+            journal=config.journal.enabled,
         )
-        methods = SchedulerMethods(self.scheduler, manager.record if manager else None)
-        server.add(methods.handlers())
-        if manager:
-            server.add({PAUSE: partial(manager.pause, methods.pause)})
+        record = job_manager._methods.record if job_manager.embedded else None  # type: ignore[attr-defined]
+        self.server.add(SchedulerMethods(scheduler, record).handlers())
+        self.spawn(
+            scheduler.run(job_manager.connect, broker=job_manager.is_broker, replace=self.options.replace)
+        )
 
-    def _make_manager(self, server: Server, parts: ExitStack) -> "ManagerMethods":
-        from fluxsched.manager.methods import ManagerMethods
-        from fluxsched.manager.service import ManagerService
-        from fluxsched.manager.store import FILE_NAME, Store
+    def _not_the_manager(self, caller: Caller, params: object) -> None:
+        raise ApiError(
+            Code.NO_METHOD,
+            f"this daemon schedules for an outside job manager, which owns the jobs: {self._job_manager.advice}",
+        )
 
-        options = self.options
-        resources = _inventory(options.resources)
-        store = parts.enter_context(closing(Store(options.state_dir / FILE_NAME)))
-        self.manager = ManagerService(server, store, resources, self.config.manager, options.reset_resources)
-        parts.callback(self.manager.close)
-        self._spawn(self.manager.run())
-        methods = ManagerMethods(self.manager)
-        server.add(methods.handlers())
-        return methods
-
-    def _connector(self) -> Callable[[], Awaitable[Link]]:
-        if self.manager:
-            from fluxsched.manager.memory_link import connect_embedded
-
-            return partial(connect_embedded, self.manager)
-        if self.options.connect:
-            from fluxsched.daemon.links.zmq_link import connect_manager
-
-            return partial(connect_manager, self.options.connect, self._security)
-        from fluxsched.daemon.links.flux_link import connect_flux
-
-        return partial(connect_flux, self.options.flux or "")
-
-    async def _answer_clients(self, listener: UnixListener, metrics: MetricsPort) -> None:
-        if self.manager and self.scheduler:  # so that even the first submit is checked
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.manager.scheduling.wait(), _HANDSHAKE_PATIENCE)
+    async def _answer_clients(self, listener: UnixListener) -> None:
+        await self._job_manager.before_clients()
         await listener.start()
         if self.scheduler:  # a start that fails says only why
             with suppress(TimeoutError):
-                patience = _ABSENT_MANAGER_PATIENCE if self.options.connect else None
-                await asyncio.wait_for(self.scheduler.ready.wait(), patience)
-        log.info(
-            "serving", socket=str(self.options.state_dir / SOCKET_NAME), policy=self.config.scheduler.policy
-        )
+                await asyncio.wait_for(self.scheduler.ready.wait(), self._job_manager.patience)
+        policy = (self.scheduler.settings if self.scheduler else self.config.scheduler).policy
+        log.info("serving", socket=str(self.options.state_dir / SOCKET_NAME), policy=policy)
+        self._warn()
         self._systemd.ready("serving")
-        await metrics.run()
+        await self._metrics.run()
+
+    def _warn(self) -> None:
+        for warning in self.config.warnings:
+            log.warning("check the configuration", why=warning)
 
     def reload(self) -> None:
+        """Whatever can refuse comes first, so that a bad file changes nothing."""
         self._systemd.reloading()
         try:
             config, security = self._read_config()
@@ -232,41 +199,21 @@ class Daemon:
                 check_references(config, self.options.config, config.topology != self._started_with.topology)
             if config.api.listen != self._started_with.api.listen and config.api.listen:
                 check_endpoint(config.api.listen, security, binding=True)
-            if self.scheduler and config.scheduler != self.config.scheduler:
-                self.scheduler.configure(config.scheduler)
+            reload_job_manager = self._job_manager.prepare_reload(config, security)
+            if self.scheduler and (settings := self._job_manager.settings(config)) != self.scheduler.settings:
+                self.scheduler.configure(settings)
         except FluxschedError as fault:
             log.error("the configuration was not reloaded, and nothing has changed", why=str(fault))
             self._systemd.reloaded(f"serving; the configuration was not reloaded: {fault}")
             return
+        self.config = config
         configure_logs(config.log)
-        if self.manager:
-            self.manager.configure(config.manager)
+        reload_job_manager()
         if router := self._client_router:
             router.allow(security.allowed)
-        if port := self._scheduler_port:
-            port.router.allow(security.allowed)
-        if self._metrics:
-            self._metrics.configure(config.metrics)
-        self.config = config
+        self._metrics.configure(config.metrics)
         self._systemd.reloaded("serving")
         log.info("reloaded the configuration")
+        self._warn()
         if keys := changes_needing_restart(self._started_with, config):
             log.warning("these changes need a restart", keys=keys)
-
-
-def _inventory(path: Path | None) -> ResourceSet:
-    if path is None:
-        from fluxsched.importers.discovery import discover
-
-        return discover()
-    from fluxsched.importers.cluster import load_resources
-
-    return load_resources(path)
-
-
-def _not_the_manager(caller: Caller, params: object) -> None:
-    raise ApiError(
-        Code.NO_METHOD,
-        "this daemon schedules for an outside job manager, which owns the jobs: beside Flux use "
-        "`flux submit`, `flux cancel` or `flux resource drain`; beside `fluxsched manager`, its --state-dir",
-    )

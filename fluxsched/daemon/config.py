@@ -5,6 +5,7 @@ import grp
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +29,14 @@ NEED_RESTART = ("topology", "api.access", "api.group", "api.listen", "api.key", 
 
 _LARGEST_FILE = 2**20
 _LARGEST_NUMBER = 2**53
+_LONGEST_TIME = 1e12
+_LEAST_TIMES = {  # a time too short to move the clock would keep the daemon busy for ever
+    "scheduler.overdue_grace": 1.0,
+    "scheduler.pause_timeout": 0.01,
+    "manager.default_time_limit": 0.01,
+    "manager.max_time_limit": 0.01,
+    "manager.half_life": 1.0,
+}
 
 
 class ApiSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -54,7 +63,7 @@ class JournalSettings(Struct, frozen=True, forbid_unknown_fields=True):
     enabled: bool = True
 
 
-class Config(Struct, frozen=True, forbid_unknown_fields=True):
+class ConfigFile(Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1] = 1
     scheduler: Settings = field(default_factory=Settings)
     topology: TopologySettings = field(default_factory=TopologySettings)
@@ -63,6 +72,11 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     journal: JournalSettings = field(default_factory=JournalSettings)
     metrics: MetricsSettings = field(default_factory=MetricsSettings)
     log: LogSettings = field(default_factory=LogSettings)
+
+
+class Config(ConfigFile, frozen=True):
+    given: frozenset[str] = frozenset()  # the dotted keys that the user wrote, such as `scheduler.policy`
+    warnings: tuple[str, ...] = ()
 
 
 def load_config(path: Path | None) -> Config:
@@ -75,8 +89,10 @@ def load_config(path: Path | None) -> Config:
             raise FormatError(
                 f"its version is {version}, and this fluxsched reads {VERSION}: upgrade fluxsched"
             )
-        document = _prepare(document, inspect.type_info(Config), "")
-        config = msgspec.convert(document, Config)
+        document = _prepare(document, inspect.type_info(ConfigFile), "")
+        warnings = tuple(_bound_times(document))
+        tables = msgspec.structs.asdict(msgspec.convert(document, ConfigFile))
+        config = Config(**tables, given=frozenset(_keys(document)), warnings=warnings)
         _check(config)
     except msgspec.ValidationError as fault:
         what, where = re.fullmatch(r"(.*?)(?: - at `\$\.?(.*)`)?", str(fault), re.S).groups()  # type: ignore
@@ -89,13 +105,31 @@ def load_config(path: Path | None) -> Config:
     return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
 
 
+def _keys(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in table.items():
+        yield prefix + name
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{name}.")
+
+
+def _bound_times(document: dict[str, Any]) -> Iterator[str]:
+    """Moves times into their bounds, and yields a warning for each. A refusal would stop older files."""
+    for key, least in _LEAST_TIMES.items():
+        section, name = key.split(".")
+        table = document.get(section)
+        if isinstance(table, dict) and type(value := table.get(name)) in (int, float) and value > 0:
+            table[name] = min(max(value, least), _LONGEST_TIME)
+            if table[name] != value:
+                yield f"{key} is taken as {table[name]:g} s, not {value:g} s"
+
+
 def _name_the_entry(where: str, document: dict[str, Any]) -> str:
     """msgspec writes `[...]` for an entry of a table whose keys are the user's own."""
     table, unnamed, rest = where.partition("[...]")
     section, _, key = table.partition(".")
     for name, entry in document[section][key].items() if unnamed else ():
         try:
-            msgspec.convert({section: {key: {name: entry}}}, Config)
+            msgspec.convert({section: {key: {name: entry}}}, ConfigFile)
         except msgspec.ValidationError:
             return f"{table}.{name}{rest}"
     return where
@@ -181,7 +215,7 @@ def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:
 def _suggest(name: str, prefix: str, fields: dict[str, inspect.Type]) -> str:
     elsewhere = [
         f"{table.name}.{name}"
-        for table in msgspec.structs.fields(Config)
+        for table in msgspec.structs.fields(ConfigFile)
         if name in getattr(table.type, "__struct_encode_fields__", ())
     ]
     close = elsewhere or [prefix + each for each in difflib.get_close_matches(name[:100].lower(), fields, 1)]

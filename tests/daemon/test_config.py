@@ -1,9 +1,10 @@
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 from msgspec.structs import fields
 
-from fluxsched.daemon.config import Config, changes_needing_restart, load_config
+from fluxsched.daemon.config import Config, ConfigFile, changes_needing_restart, load_config
 from fluxsched.formats.errors import FormatError
 
 
@@ -19,6 +20,25 @@ def test_times_have_units_and_key_files_are_beside_the_configuration(tmp_path, e
     assert (config.manager.grace, config.manager.caps.gpus) == (120, 4)
     assert config.api.key == str(tmp_path / "a.key_secret")
     assert changes_needing_restart(Config(), config) == ["api.key"]
+
+
+def test_the_keys_that_were_written_are_told_from_defaults(tmp_path):
+    assert load(tmp_path, "scheduler.policy = 'easy'").given == {"scheduler", "scheduler.policy"}
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "taken"),
+    [
+        ("scheduler.overdue_grace", "1e-9", 1),
+        ("scheduler.overdue_grace", "inf", 1e12),
+        ("scheduler.pause_timeout", "'0.001ms'", 0.01),
+        ("manager.half_life", "5e-324", 1),
+        ("manager.max_time_limit", "1e-9", 0.01),
+    ],
+)
+def test_an_absurd_time_is_bounded_with_a_warning(tmp_path, key, written, taken):
+    config = load(tmp_path, f"{key} = {written}")
+    assert attrgetter(key)(config) == taken and key in config.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -51,5 +71,5 @@ def test_an_error_names_the_key(tmp_path, text, complaint):
 def test_the_manual_has_every_key_and_its_example_is_valid(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     assert load(tmp_path, manual.split("```")[1].removeprefix("toml")).manager.fair_share
-    keys = [f"{table.name}.{key.name}" for table in fields(Config)[1:] for key in fields(table.type)]
+    keys = [f"{table.name}.{key.name}" for table in fields(ConfigFile)[1:] for key in fields(table.type)]
     assert [key for key in keys if f"`{key}`" not in manual] == []
