@@ -15,21 +15,41 @@ from click.exceptions import Exit, NoArgsIsHelpError
 from fluxsched.cli.output import complain
 from fluxsched.formats.errors import FluxschedError, quoted
 
-_MODULES = {
-    "serve": ("serve", "manager", "keygen"),
-    "flux_setup": ("flux-setup",),
-    "submit": ("submit",),
-    "run": ("run",),
-    "jobs": ("jobs", "cancel", "release", "extend", "hold", "unhold", "pause", "resume", "usage"),
-    "resources": ("resources", "drain", "undrain", "shrink"),
-    "planning": ("why", "plan", "reserve"),
-    "gangs": ("gangs", "gang"),
-    "top": ("top",),
-    "replay": ("replay",),
-    "discover": ("discover",),
-    "completion": ("completion",),
+# For each use, its commands and the modules that they are in.
+_USES = {
+    "Run work": {
+        "run": ("run",),
+        "batch": ("batch", "retry"),
+        "following": ("wait", "logs"),
+        "submit": ("submit",),
+        "jobs": ("jobs", "cancel", "release", "extend", "hold", "unhold", "pause", "resume", "usage"),
+        "gangs": ("gangs", "gang"),
+    },
+    "See what is going on": {"top": ("top",), "planning": ("why", "plan"), "resources": ("resources",)},
+    "Look after the machine": {
+        "resources": ("drain", "undrain", "shrink"),
+        "planning": ("reserve",),
+        "discover": ("discover",),
+    },
+    "Start and set up": {
+        "serve": ("serve", "manager", "keygen"),
+        "batch": ("launcher",),
+        "completion": ("completion",),
+    },
+    "Switch a Flux instance over": {
+        "flux_check": ("flux-check",),
+        "shadow": ("shadow",),
+        "flux_setup": ("flux-setup",),
+    },
+    "Try a policy on past work": {"replay": ("replay",)},
 }
-_COMMANDS = {command: module for module, commands in _MODULES.items() for command in commands}
+_COMMANDS = {
+    command: module
+    for modules in _USES.values()
+    for module, commands in modules.items()
+    for command in commands
+    if os.path.exists(f"{os.path.dirname(__file__)}/{module}.py")
+}
 
 
 @contextmanager
@@ -68,6 +88,17 @@ class _LazyGroup(click.Group):
         module = importlib.import_module(f"fluxsched.cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write("\nCommands:\n")
+        widest = max(map(len, _COMMANDS))
+        for use, modules in _USES.items():
+            found = ((name, self.get_command(ctx, name)) for names in modules.values() for name in names)
+            room = formatter.width - widest - 6
+            with formatter.section(use):
+                formatter.write_dl(
+                    [(name.ljust(widest), each.get_short_help_str(room)) for name, each in found if each]
+                )
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

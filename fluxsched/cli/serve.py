@@ -80,13 +80,15 @@ def _start(state_dir: Path | None, allow: tuple[str, ...], **given: Any) -> None
 @click.option("--force", is_flag=True, help="With --replace: switch even if that would end a waiting job.")
 @click.option("--connect", metavar="ENDPOINT", help="Schedule for a job manager at this ZeroMQ endpoint.")
 @click.option("--server-key", metavar="KEY", help="With --connect: the job manager's public key.")
+@click.option("--kubernetes", is_flag=True, help="Schedule the pods whose schedulerName is fluxsched.")
 @click.option("--policy", type=click.Choice(POLICIES), help="How the queue is backfilled. [default: easy]")
 @_daemon_options
 def serve(flux: str | None, **given: Any) -> None:
-    """Run the scheduler: alone, beside Flux, or beside any job manager."""
-    if flux is not None and given["connect"]:
-        raise click.UsageError("give --flux or --connect, not both")
-    if (flux is not None or given["connect"]) and (given["resources"] or given["reset_resources"]):
+    """Run the scheduler: alone, beside Flux, on Kubernetes, or beside any job manager."""
+    outside = (flux is not None) + bool(given["connect"]) + given["kubernetes"]
+    if outside > 1:
+        raise click.UsageError("give only one of --flux, --connect and --kubernetes")
+    if outside and (given["resources"] or given["reset_resources"]):
         raise click.UsageError("an outside job manager has its own resources: leave out --resources")
     if given["replace"] and flux is None:
         raise click.UsageError("--replace needs --flux")

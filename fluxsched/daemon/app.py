@@ -169,9 +169,9 @@ class Daemon:
         )
 
     def _not_the_manager(self, caller: Caller, params: object) -> None:
+        advice = self._job_manager.advice
         raise ApiError(
-            Code.NO_METHOD,
-            f"this daemon schedules for an outside job manager, which owns the jobs: {self._job_manager.advice}",
+            Code.NO_METHOD, f"this daemon schedules for an outside job manager, which owns the jobs: {advice}"
         )
 
     async def _answer_clients(self, listener: UnixListener) -> None:

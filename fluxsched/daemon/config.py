@@ -20,6 +20,7 @@ from fluxsched.daemon.logs import LogSettings
 from fluxsched.daemon.metrics.metrics_port import MetricsSettings
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
+from fluxsched.formats.invisible import invisible_cause
 from fluxsched.formats.text import read_text
 from fluxsched.importers.overlay import TopologySettings, load_overlay
 from fluxsched.manager.settings import ManagerSettings
@@ -99,7 +100,8 @@ def load_config(path: Path | None) -> Config:
         where = _name_the_entry(where, document) if where else "the file"
         raise FormatError(f"{path}: {where}: {what.replace('`', '')}") from None
     except ValueError as fault:
-        raise FormatError(f"{path}: {fault}") from None
+        cause = invisible_cause(fault, text) if isinstance(fault, tomllib.TOMLDecodeError) else ""
+        raise FormatError(f"{path}: {fault}{cause}") from None
     except RecursionError:
         raise FormatError(f"{path}: it is nested too deeply") from None
     return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
@@ -117,7 +119,7 @@ def _bound_times(document: dict[str, Any]) -> Iterator[str]:
     for key, least in _LEAST_TIMES.items():
         section, name = key.split(".")
         table = document.get(section)
-        if isinstance(table, dict) and type(value := table.get(name)) in (int, float) and value > 0:
+        if isinstance(table, dict) and isinstance(value := table.get(name), int | float) and value > 0:
             table[name] = min(max(value, least), _LONGEST_TIME)
             if table[name] != value:
                 yield f"{key} is taken as {table[name]:g} s, not {value:g} s"

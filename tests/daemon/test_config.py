@@ -61,6 +61,8 @@ def test_an_absurd_time_is_bounded_with_a_warning(tmp_path, key, written, taken)
         ("[manager.user_caps.no-such-user]", "no user 'no-such-user'"),
         ("version = 2\n[future]", "version is 2.*upgrade"),
         ("[log", r"c\.toml: "),
+        ("[log]\nlevel\u00a0= 'info'", "line 2 has a no-break space"),
+        ("[log]\nlevel = 'info\u200b'", r"U\+200B"),
     ],
 )
 def test_an_error_names_the_key(tmp_path, text, complaint):

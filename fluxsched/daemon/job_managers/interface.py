@@ -59,7 +59,7 @@ class JobManager:
         return Conversation(host, broker=False)
 
     def settings(self, config: Config) -> Settings:
-        """The core's settings at the start and at a reload. `config.given` has the keys that the user gave."""
+        """The core's settings at the start and at a reload. `config.given` has the keys the user wrote."""
         return config.scheduler
 
     def prepare_reload(self, config: Config, security: Security) -> Callable[[], None]:
