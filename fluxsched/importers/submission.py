@@ -13,7 +13,11 @@ from fluxsched.importers.yaml_documents import MAX_TEXT, parse_documents
 
 
 def is_manifest(document: Any) -> bool:
-    return isinstance(document, dict) and "kind" in document and "resources" not in document
+    return (
+        isinstance(document, dict)
+        and "kind" in document
+        and ("apiVersion" in document or "resources" not in document)
+    )
 
 
 def read_submission(sources: Sequence[Path | BinaryIO]) -> Submission:
@@ -36,4 +40,5 @@ def read_submission(sources: Sequence[Path | BinaryIO]) -> Submission:
             raise FormatError(f"{name_of(source)}: {fault}") from None
     submission = read_manifests(manifests) if manifests else Submission()
     submission.jobspecs[:0] = jobspecs
+    submission.priorities = {at + len(jobspecs): value for at, value in submission.priorities.items()}
     return submission

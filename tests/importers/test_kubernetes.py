@@ -119,7 +119,12 @@ def test_a_volcano_jobs_tasks_are_roles(spec, least, roles, cpus):
 
 @pytest.mark.parametrize(
     ("wish", "level"),
-    [({"mode": "soft"}, ""), ({"highestTierAllowed": 2}, "switch2"), ({"highestTierName": "rack"}, "rack")],
+    [
+        ({"mode": "soft"}, ""),
+        ({"mode": "hard"}, ""),
+        ({"highestTierAllowed": 2}, "switch2"),
+        ({"highestTierName": "rack"}, "rack"),
+    ],
 )
 def test_a_hard_network_topology_keeps_a_gang_in_one_group(wish, level):
     assert asks(submit(volcano_job(networkTopology=wish)))[0].gang.within == level
@@ -223,7 +228,7 @@ def test_where_a_pod_may_go(requests, spec, ranks):
         ({"resourceClaims": [{}]}, "resourceClaims"),
         ({"affinity": required(("Gt", ["1"]))}, "operator 'Gt'"),
         ({"runtimeClassName": "kata"}, "RuntimeClass 'kata' is not in the files"),
-        ({"initContainers": [{"ports": [{"hostPort": 80}]}]}, "hostPort"),
+        ({"initContainers": [{"ports": [{"hostPort": 80}], "restartPolicy": "Always"}]}, "hostPort"),
         ({"initContainers": [container(**{"rdma/hca": 1})]}, "rdma/hca"),
         ({"initContainers": [container(**{"nvidia.com/gpu": 0.5})]}, "whole number"),
     ],
@@ -312,3 +317,75 @@ def test_nothing_that_places_or_groups_pods_is_passed_over(documents, words):
 def test_what_does_not_place_a_pod_is_accepted():
     assert size(pod(priorityClass="high", imagePullPolicy="Always")) == {"core": 1}
     assert submit(deployment({"annotations": {"volcano.sh/numa-topology-policy": "none"}})).jobspecs
+
+
+def batch_job(labels=None, annotations=None, **spec):
+    job = manifest("Job", "train", {"parallelism": 3, "template": pod_template()} | spec)
+    job["apiVersion"] = "batch/v1"
+    job["metadata"] |= {"labels": labels or {}, "annotations": annotations or {}}
+    return job
+
+
+def test_a_job_in_a_kueue_queue_is_a_gang():
+    queued = {"kueue.x-k8s.io/queue-name": "research"}
+    partial = {"kueue.x-k8s.io/job-min-parallelism": "2"}
+    assert [ask.gang for ask in asks(submit(batch_job()))] == [None] * 3
+    assert [ask.gang.min for ask in asks(submit(batch_job(queued)))] == [3] * 3
+    assert [ask.gang.min for ask in asks(submit(batch_job(queued, partial)))] == [2] * 3
+    with pytest.raises(FormatError, match="from 1 to 1"):
+        submit(batch_job(queued, partial, completions=1))
+
+
+def priority_class(name, value, kind="PriorityClass", **more):
+    return {"kind": kind, "metadata": {"name": name}, "value": value} | more
+
+
+def test_priority_classes_give_the_jobs_priorities():
+    classes = [
+        priority_class("high", 1000),
+        priority_class("low", -10),
+        priority_class("usual", 5, globalDefault=True),
+    ]
+    names = ["high", "low", "", "system-node-critical", "absent"]
+    pods = [
+        manifest("Pod", f"p{at}", pod_template(priorityClassName=name)["spec"])
+        for at, name in enumerate(names)
+    ]
+    submission = submit(*classes, *pods)
+    assert submission.priorities == {0: 1016, 1: 12, 2: 21, 3: 2_000_001_016}
+    assert submission.notes == [
+        "the PriorityClass 'absent' has no effect: add its manifest to the files given"
+    ]
+
+
+def test_kueues_priority_class_outranks_the_pods():
+    job = batch_job({"kueue.x-k8s.io/priority-class": "rush"}, template=pod_template(priority=1))
+    submission = submit(job, priority_class("rush", 100, "WorkloadPriorityClass"))
+    assert list(submission.priorities.values()) == [116] * 3
+
+
+JOB_TEXT = """\
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  template:
+    spec:
+      containers:
+      - name: main
+        env:
+        - name: A
+          value: b
+{}: {{limits: {{nvidia.com/gpu: 4}}}}
+"""
+
+
+@pytest.mark.parametrize(
+    "key",
+    [*(" " * depth + "resources" for depth in (0, 2, 4, 6, 10)), "        resource", "        Resources"],
+)
+def test_a_misplaced_resources_key_is_an_error(key):
+    assert size(asks(read(JOB_TEXT.format("        resources")))[0])["gpu"] == 4
+    with pytest.raises(FormatError, match=rf"{key.strip()}.*indent"):
+        read(JOB_TEXT.format(key))

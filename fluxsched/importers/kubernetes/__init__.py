@@ -20,4 +20,5 @@ def read_manifests(documents: list[Any]) -> Submission:
     add_pods(submission, objects)
     if not submission.jobspecs:
         raise FormatError("the manifests have no pods: add a TrainJob, a Volcano Job, or a PodGroup's pods")
+    submission.notes = list(objects.notes)
     return submission

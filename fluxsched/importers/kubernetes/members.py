@@ -10,6 +10,7 @@ from fluxsched.formats.jobspec_builder import build_jobspec, build_resources
 from fluxsched.formats.memory import format_memory
 from fluxsched.importers.kubernetes.objects import Number, Raw, read_fields
 from fluxsched.importers.kubernetes.pods import Pod
+from fluxsched.importers.kubernetes.priorities import job_priority
 from fluxsched.importers.kubernetes.quantities import Size
 
 MAX_PODS = 2**16
@@ -31,6 +32,7 @@ class Gang(Struct):
     floor: Size | None = None
     timeout: int | None = None
     within: str = ""
+    priority: int | None = None  # outranks its pods' own
 
     def attributes(self) -> Raw:
         floor = self.floor or Size()
@@ -68,12 +70,18 @@ class GangTotals(Struct):
 class Submission(Struct):
     jobspecs: list[dict[str, Any]] = field(default_factory=list)
     gangs: list[GangTotals] = field(default_factory=list)
+    priorities: dict[int, int] = field(
+        default_factory=dict
+    )  # by index in `jobspecs`, where a class gives one
+    notes: list[str] = field(default_factory=list)  # what had no effect
 
     def add_gang(self, gang: Gang, sets: list[PodSet], deadline: int = 0) -> None:
         if any(other.name == gang.name for other in self.gangs):
             raise FormatError("another gang in these files has the same name")
         self._check_room(sum(pods.count for pods in sets))
         for pods in sets:
+            if gang.priority is not None:
+                pods.pod.priority = gang.priority
             role = {"role": pods.role} if pods.role else {}
             self.add_pods(pods, {"gang": gang.attributes() | role}, deadline)
         self.gangs.append(_totals(gang, sets))
@@ -88,7 +96,10 @@ class Submission(Struct):
         sched = sched | ({"memory": f"{pod.size.memory}MiB"} if pod.size.memory else {})
         system = {name: value for name, value in (("constraints", pod.constraint), ("sched", sched)) if value}
         duration = min(filter(None, (deadline, pod.deadline)), default=0)
+        priority = job_priority(pod.priority)
         for index in range(pods.count):
+            if priority is not None:
+                self.priorities[len(self.jobspecs)] = priority
             job = {"job": {"name": pods.name if pods.count == 1 else f"{pods.name}-{index}"}}
             resources = build_resources(cores=max(pod.size.cores, 1), gpus=pod.size.gpus)
             self.jobspecs.append(build_jobspec(resources, duration, pod.command or ["true"], job | system))
@@ -121,13 +132,13 @@ def _totals(gang: Gang, sets: list[PodSet]) -> GangTotals:
 class _NetworkTopology(Struct, rename="camel"):
     mode: str = "hard"
     highest_tier_name: str = ""
-    highest_tier_allowed: Number = 1
+    highest_tier_allowed: Number | None = None
 
 
 def level_of(network_topology: Raw) -> str:
     """The level that Volcano's networkTopology keeps a gang within. Its soft mode is the default here."""
     wish = read_fields(network_topology, _NetworkTopology, "networkTopology", "")
-    if not network_topology or wish.mode == "soft":
+    if wish.mode == "soft":
         return ""
     tier = wish.highest_tier_allowed
-    return wish.highest_tier_name or f"switch{tier if tier > 1 else ''}"
+    return wish.highest_tier_name or ("" if tier is None else f"switch{tier if tier > 1 else ''}")

@@ -8,18 +8,19 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.importers.kubernetes.slips import check_slips
 
 Number = Annotated[int, Meta(ge=0, lt=2**31)]
 Raw = dict[str, Any]
 
 WORKLOADS = ("Pod", "Job", "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
 
-_CLUSTER_WIDE = ("ClusterTrainingRuntime", "RuntimeClass")
+_CLUSTER_WIDE = ("ClusterTrainingRuntime", "RuntimeClass", "PriorityClass", "WorkloadPriorityClass")
 _READ = {*WORKLOADS, *_CLUSTER_WIDE, "TrainJob", "TrainingRuntime", "VolcanoJob", "PodGroup", "LimitRange"}
 _WITHOUT_PODS = {
     *("Namespace", "ConfigMap", "Secret", "Service", "Ingress", "NetworkPolicy", "PodDisruptionBudget"),
     *("ServiceAccount", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"),
-    *("PersistentVolume", "PersistentVolumeClaim", "StorageClass", "PriorityClass", "ResourceQuota"),
+    *("PersistentVolume", "PersistentVolumeClaim", "StorageClass", "ResourceQuota"),
     *("Queue", "LocalQueue", "ClusterQueue", "ResourceFlavor"),
 }
 _PLACING_ANNOTATIONS = (
@@ -112,6 +113,7 @@ class Object(Struct):
 class Objects:
     def __init__(self, documents: list[Any]) -> None:
         self._by_kind: dict[str, dict[tuple[str, str], Object]] = {kind: {} for kind in _READ}
+        self.notes: dict[str, None] = {}  # for the user, each once
         self._add_all(_without_nulls(documents))
 
     def _add_all(self, documents: object) -> None:
@@ -141,6 +143,7 @@ class Objects:
         added = known[namespace, name] = Object(kind, name, namespace, head.metadata, head.spec, raw)
         with added.blamed():
             head.metadata.check_placement()
+            check_slips(raw)
 
     def of(self, *kinds: str) -> list[Object]:
         return [each for kind in kinds for each in self._by_kind[kind].values()]

@@ -1,8 +1,8 @@
-"""What one pod asks for, counted as Kubernetes' admission and scheduler count it."""
+"""A manifest's pod, with the defaults that Kubernetes' admission would give it."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.importers.kubernetes import selectors
@@ -14,6 +14,8 @@ from fluxsched.importers.kubernetes.objects import (
     read_fields,
     unsupported,
 )
+from fluxsched.importers.kubernetes.pod_spec import Container, PodSpec, Requirements
+from fluxsched.importers.kubernetes.priorities import class_value, default_value
 from fluxsched.importers.kubernetes.quantities import (
     GPU_VENDORS,
     Amounts,
@@ -26,41 +28,29 @@ from fluxsched.importers.kubernetes.quantities import (
 _HARMLESS = """
     volumes restartPolicy terminationGracePeriodSeconds dnsPolicy dnsConfig serviceAccountName serviceAccount
     automountServiceAccountToken hostPID hostIPC hostUsers hostAliases shareProcessNamespace securityContext
-    imagePullSecrets hostname hostnameOverride subdomain setHostnameAsFQDN schedulerName tolerations priority
-    priorityClassName preemptionPolicy readinessGates enableServiceLinks ephemeralContainers os
+    imagePullSecrets hostname hostnameOverride subdomain setHostnameAsFQDN schedulerName tolerations
+    preemptionPolicy readinessGates enableServiceLinks ephemeralContainers os
     priorityClass imagePullPolicy
 """  # the last two are no fields of a pod, but Volcano's examples have them there
+_CONTAINER_FIELDS = """
+    image imagePullPolicy workingDir envFrom env resizePolicy restartPolicyRules volumeMounts volumeDevices
+    livenessProbe readinessProbe startupProbe lifecycle terminationMessagePath terminationMessagePolicy
+    securityContext stdin stdinOnce tty name ports restartPolicy
+"""
 
 
-class _Requirements(Struct, rename="camel"):
-    requests: Raw = {}
-    limits: Raw = {}
-
-
-class _Port(Struct, rename="camel"):
-    host_port: int = 0
-
-
-class _Container(Struct, rename="camel"):
-    name: str | int = ""
+class _ContainerExtras(Struct):
     command: list[Any] = []
     args: list[Any] = []
     resources: Raw = {}
-    ports: list[_Port] = []
-    restart_policy: str = ""
 
 
-class _PodSpec(Struct, rename="camel"):
-    containers: list[_Container]
-    init_containers: list[_Container] = []
-    resources: Raw = {}
-    overhead: Raw = {}
+class _ManifestSpec(PodSpec, kw_only=True):
     runtime_class_name: str = ""
-    node_name: str = ""
-    node_selector: Raw = {}
-    affinity: Raw = {}
-    host_network: bool = False
+    priority_class_name: str = ""
+    affinity: Raw = field(default_factory=dict)
     active_deadline_seconds: Number = 0
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
 
 
 class _Limit(Struct, rename="camel"):
@@ -93,17 +83,18 @@ class Pod(Struct):
     constraint: Raw
     command: list[str]
     deadline: int
+    priority: int | None
 
 
 def read_pod(template: Template, namespace: str, objects: Objects, path: str) -> Pod:
     """`path` is where the pod's spec is, for errors."""
     template.metadata.check_placement()
-    spec = read_fields(template.spec, _PodSpec, path, _HARMLESS)
+    spec = read_fields(template.spec, _ManifestSpec, path, _HARMLESS)
     if not spec.containers:
         raise FormatError("a pod needs at least one container")
-    for container in (*spec.containers, *spec.init_containers):
-        if any(port.host_port or spec.host_network for port in container.ports):
-            raise unsupported("hostPort (or a containerPort with hostNetwork)")
+    command = _check_containers(template.spec, path)
+    if spec.host_ports():
+        raise unsupported("hostPort (or a containerPort with hostNetwork)")
     runtime = _RuntimeClass()
     if spec.runtime_class_name:
         raw = objects.find("RuntimeClass", spec.runtime_class_name, namespace).raw
@@ -114,7 +105,9 @@ def read_pod(template: Template, namespace: str, objects: Objects, path: str) ->
         if each.namespace == namespace
         for limit in read_fields(each.spec, _LimitRange, "its LimitRange").limits
     ]
-    amounts = total(_requests(spec, limits), parse_amounts(runtime.overhead.pod_fixed or spec.overhead))
+    requests = spec.requests(lambda container: _container_requests(container, limits))
+    _check_range(requests, {}, [limit for limit in limits if limit.type == "Pod"], "the pod")
+    amounts = total(requests, parse_amounts(runtime.overhead.pod_fixed or spec.overhead))
     vendors = [vendor for name, vendor in GPU_VENDORS.items() if amounts.get(name)]
     if len(vendors) > 1:
         raise unsupported("asking for both nvidia.com/gpu and amd.com/gpu in one pod")
@@ -122,29 +115,41 @@ def read_pod(template: Template, namespace: str, objects: Objects, path: str) ->
     labels += [("metadata.name", spec.node_name)] if spec.node_name else []
     constraints = [selectors.label(key, value) for key, value in labels]
     constraints += [selectors.affinity(spec.affinity), *map(selectors.vendor, vendors)]
-    command = [str(word) for word in (*spec.containers[0].command, *spec.containers[0].args)]
-    return Pod(Size.of(amounts), selectors.all_of(constraints), command, spec.active_deadline_seconds)
+    return Pod(
+        Size.of(amounts),
+        selectors.all_of(constraints),
+        command,
+        spec.active_deadline_seconds,
+        _priority(spec, objects),
+    )
 
 
-def _requests(spec: _PodSpec, limits: list[_Limit]) -> Amounts:
-    """Init containers run one at a time, beside the sidecars that started before them."""
-    sidecars: Amounts = {}
-    starting: Amounts = {}
-    for container in spec.init_containers:
-        with_this = total(sidecars, _container_requests(container, limits))
-        starting = largest(starting, with_this)
-        sidecars = with_this if container.restart_policy == "Always" else sidecars
-    running = total(sidecars, *(_container_requests(container, limits) for container in spec.containers))
-    whole = read_fields(spec.resources, _Requirements, "spec.resources", "")
-    requests = parse_amounts(whole.limits) | largest(running, starting) | parse_amounts(whole.requests)
-    _check_range(requests, {}, [limit for limit in limits if limit.type == "Pod"], "the pod")
-    return requests
+def _check_containers(raw: Raw, path: str) -> list[str]:
+    """Returns the first container's command."""
+    commands = []
+    for field_name in ("containers", "initContainers"):
+        for at, container in enumerate(raw.get(field_name, ())):
+            extras = read_fields(container, _ContainerExtras, f"{path}.{field_name}[{at}]", _CONTAINER_FIELDS)
+            read_fields(extras.resources, Requirements, "resources", "")
+            commands.append([str(word) for word in (*extras.command, *extras.args)])
+    whole = read_fields(raw.get("resources", {}), Requirements, f"{path}.resources", "")
+    if others := [name for name in whole.amounts() if name not in ("cpu", "memory")]:
+        raise FormatError(
+            f"{path}.resources cannot hold {quoted(others[0])}: indent `resources` to stand in a container"
+        )
+    return commands[0]
 
 
-def _container_requests(container: _Container, ranges: list[_Limit]) -> Amounts:
-    own = read_fields(container.resources, _Requirements, "resources", "")
-    limits = parse_amounts(own.limits)
-    requests = limits | parse_amounts(own.requests)
+def _priority(spec: _ManifestSpec, objects: Objects) -> int | None:
+    if spec.priority is not None:
+        return spec.priority
+    return (
+        class_value(spec.priority_class_name, objects) if spec.priority_class_name else default_value(objects)
+    )
+
+
+def _container_requests(container: Container, ranges: list[_Limit]) -> Amounts:
+    limits, requests = parse_amounts(container.resources.limits), container.resources.amounts()
     ranges = [each for each in ranges if each.type == "Container"]
     for each in ranges:
         limits = parse_amounts(each.max | each.default) | limits

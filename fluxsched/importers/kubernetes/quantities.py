@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -21,8 +22,14 @@ _LARGEST = 2**63
 
 
 def parse_quantity(value: object) -> Fraction:
-    match = _QUANTITY.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
-    if match:
+    if not isinstance(value, str | int | float) or (amount := _parse(str(value).strip())) is None:
+        raise FormatError(f"bad quantity {quoted(value)}: write it like 2, 500m or 4Gi")
+    return amount
+
+
+@lru_cache(1024)
+def _parse(text: str) -> Fraction | None:
+    if match := _QUANTITY.fullmatch(text):
         number, exponent, suffix = match.groups(default="")
         if suffix.endswith("i"):
             scale = Fraction(1024) ** ("KMGTPE".index(suffix[0]) + 1)
@@ -30,7 +37,7 @@ def parse_quantity(value: object) -> Fraction:
             scale = Fraction(10) ** (3 * ("num kMGTPE".index(suffix) - 3) if suffix else int(exponent or 0))
         if (amount := Fraction(number) * scale) < _LARGEST:
             return amount
-    raise FormatError(f"bad quantity {quoted(value)}: write it like 2, 500m or 4Gi")
+    return None
 
 
 def parse_amounts(raw: dict[str, Any]) -> Amounts:
@@ -40,7 +47,7 @@ def parse_amounts(raw: dict[str, Any]) -> Amounts:
 def total(*amounts: Amounts) -> Amounts:
     summed: Amounts = {}
     for each in amounts:
-        summed |= {name: summed.get(name, 0) + amount for name, amount in each.items()}
+        summed |= {name: summed[name] + amount if name in summed else amount for name, amount in each.items()}
     return summed
 
 

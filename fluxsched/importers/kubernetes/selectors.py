@@ -1,37 +1,19 @@
 """Node selectors as RFC 31 constraints. The label `key: value` is the property `key=value`."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from fluxsched.formats.errors import quoted
 from fluxsched.importers.kubernetes.objects import Raw, read_fields, unsupported
+from fluxsched.importers.kubernetes.pod_spec import Expression, NodeAffinity
 from fluxsched.importers.kubernetes.quantities import GPU_VENDORS
 from fluxsched.importers.models import model_property
 
 _HOST = ("kubernetes.io/hostname", "metadata.name")
 _SYSTEM = ("kubernetes.io/os", "beta.kubernetes.io/os")
+_ARCHITECTURE = ("kubernetes.io/arch", "beta.kubernetes.io/arch")
+_ARCHITECTURES = ("amd64", "arm64", "ppc64le", "s390x", "riscv64")
 _MODEL = ("nvidia.com/gpu.product", "amd.com/gpu.product-name")
 _NEVER: Raw = {"not": [{}]}
-
-
-class _Expression(Struct, rename="camel"):
-    key: str
-    operator: str
-    values: list[Any] = []
-
-
-class _Term(Struct, rename="camel"):
-    match_expressions: list[_Expression] = []
-    match_fields: list[_Expression] = []
-
-
-class _Required(Struct, rename="camel"):
-    node_selector_terms: list[_Term]
-
-
-class _NodeAffinity(Struct, rename="camel"):
-    required_during_scheduling_ignored_during_execution: _Required | None = None
 
 
 class _Affinity(Struct, rename="camel"):
@@ -45,6 +27,9 @@ def label(key: str, value: object) -> Raw:
     if key in _SYSTEM:
         return {} if text == "linux" else _NEVER
     names = [f"{key}={text}"]
+    if key in _ARCHITECTURE and text in _ARCHITECTURES:
+        others = [name for other in _ARCHITECTURES if other != text for name in (other, f"{key}={other}")]
+        return {"properties": [f"^{name}" for name in others]}
     if key in _MODEL:
         names += filter(None, [model_property(text)])
     elif text in ("", "true"):
@@ -60,14 +45,14 @@ def vendor(name: str) -> Raw:
 
 def affinity(raw: Raw) -> Raw:
     nodes = read_fields(raw, _Affinity, "affinity", "").node_affinity
-    fields = read_fields(nodes, _NodeAffinity, "affinity.nodeAffinity", "")
+    fields = read_fields(nodes, NodeAffinity, "affinity.nodeAffinity", "")
     if not (required := fields.required_during_scheduling_ignored_during_execution):
         return {}
     terms = [[*term.match_expressions, *term.match_fields] for term in required.node_selector_terms]
     return _joined("or", [all_of([_expression(each) for each in term]) for term in terms if term])
 
 
-def _expression(expression: _Expression) -> Raw:
+def _expression(expression: Expression) -> Raw:
     if expression.operator not in ("In", "NotIn"):
         raise unsupported(f"the nodeAffinity operator {quoted(expression.operator)}")
     having = _joined("or", [label(expression.key, value) for value in expression.values])

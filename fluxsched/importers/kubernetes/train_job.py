@@ -16,6 +16,7 @@ from fluxsched.importers.kubernetes.objects import (
     read_fields,
 )
 from fluxsched.importers.kubernetes.pods import read_pod
+from fluxsched.importers.kubernetes.priorities import workload_value
 
 _STEP = "trainer.kubeflow.org/trainjob-ancestor-step"
 _NODE = "node"  # the name of the training container, and of an MPI runtime's workers
@@ -121,7 +122,7 @@ def add_train_job(submission: Submission, job: Object, objects: Objects) -> None
     roles = {pods.role: {"min": pods.count, "max": pods.count} for pods in sets}
     if not sets or len(roles) < len(sets):
         raise FormatError("its runtime needs replicatedJobs that have pods, each with its own name")
-    gang = Gang(job.full_name, sum(pods.count for pods in sets), roles)
+    gang = Gang(job.full_name, sum(pods.count for pods in sets), roles, priority=workload_value(job, objects))
     for source in runtime.pod_group_policy.values():
         gang.timeout, gang.within = source.schedule_timeout_seconds, level_of(source.network_topology)
     submission.add_gang(gang, sets, spec.active_deadline_seconds)

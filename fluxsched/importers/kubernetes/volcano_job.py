@@ -14,6 +14,7 @@ from fluxsched.importers.kubernetes.objects import (
     unsupported,
 )
 from fluxsched.importers.kubernetes.pods import read_pod
+from fluxsched.importers.kubernetes.priorities import workload_value
 
 _HARMLESS = """
     schedulerName volumes policies plugins runningEstimate queue maxRetry ttlSecondsAfterFinished
@@ -58,4 +59,5 @@ def add_volcano_job(submission: Submission, job: Object, objects: Objects) -> No
     heeded = sum(least.values()) <= gang.min
     gang.roles = {pods.role: {"min": least[pods.role] if heeded else 0, "max": pods.count} for pods in sets}
     gang.within = level_of(spec.network_topology)
+    gang.priority = workload_value(job, objects)
     submission.add_gang(gang, sets)
