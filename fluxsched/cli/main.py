@@ -16,7 +16,7 @@ from fluxsched.cli.output import complain
 from fluxsched.formats.errors import FluxschedError, quoted
 
 # For each use, its commands and the modules that they are in.
-_USES = {
+_USES: dict[str, dict[str, tuple[str, ...]]] = {
     "Run work": {
         "run": ("run",),
         "batch": ("batch", "retry"),
