@@ -3,15 +3,13 @@
 import math
 import re
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, timedelta
 
 from fluxsched.formats.duration import format_duration, parse_duration
 from fluxsched.formats.errors import FormatError, quoted
 
-_WRITTEN = re.compile(
-    r"(?P<day>today|tomorrow|\d{4}-\d\d?-\d\d?)? ?"
-    r"(?:(?P<hour>\d\d?)(?=:| ?[ap]m)(?::(?P<minute>\d\d)(?::(?P<second>\d\d))?)? ?(?P<half>[ap]m)?)?"
-)
+# A day, a time of day, or both. Left to itself, dateutil would guess at 8 or 01/02/2027.
+_WRITTEN = re.compile(r"(?:(today|tomorrow)|(\d{4}-\d\d?-\d\d?))? ?((?=.*[:m])\d[\d:]* ?(?:[ap]m)?)?")
 _LAST = 2.5e11  # near the year 9999
 
 
@@ -35,16 +33,11 @@ def _read(text: str, now: float) -> float:
         return float(text.lstrip("@"))
     if not text or not (match := _WRITTEN.fullmatch(text.lower())):
         return datetime.fromisoformat(text).timestamp()
-    hour, minute, second = (int(match[part] or 0) for part in ("hour", "minute", "second"))
-    if match["half"]:
-        if not 1 <= hour <= 12:
-            raise ValueError
-        hour = hour % 12 + 12 * (match["half"] == "pm")
-    named, day = match["day"], date.fromtimestamp(now)
-    if named and named[0].isdigit():
-        day = date(*map(int, named.split("-")))
-    moment = datetime.combine(day, time(hour, minute, second))
-    if named == "tomorrow" or (not named and moment.timestamp() < now):
+    from dateutil.parser import parse  # slow to import, and seldom needed
+
+    named, day, hour = match.groups("")
+    moment = parse(f"{date(*map(int, day.split('-'))) if day else date.fromtimestamp(now)} {hour}")
+    if named == "tomorrow" or (not named and not day and moment.timestamp() < now):
         moment += timedelta(days=1)
     return moment.timestamp()
 

@@ -2,7 +2,9 @@
 
 import math
 import re
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import datetime
+
+from dateutil import parser
 
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FormatError, quoted
@@ -18,19 +20,32 @@ _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?")
 _ELAPSED = re.compile(
     r"(?:([0-9]{1,9})(?:-| days?,? |\+))?(?:([0-9]{1,9}):)?([0-9]{1,9}):([0-9]{2}(?:[.,][0-9]+)?)"
 )
-_CLOCK = re.compile(
-    r"(?:t|\b)([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}(?:[.,][0-9]+)?))? ?(?:([ap])\.?m\.?)?"
-    r" ?(?:z|utc|gmt)?(?:([-+])([0-9]{2}):?([0-9]{2})?)?"
+_DAY_AND_MONTH = re.compile(r"(?<![0-9:./-])([0-9]{1,2})([-/. ]) ?([0-9]{1,2})\2 ?[0-9]{2,4}(?![0-9:])")
+_STUMBLES = re.compile(  # what dateutil misreads; each becomes its group and a space
+    r"\b(?:utc|gmt)|(?<=[0-9 ])z\b|_"  # it takes GMT+1 for an hour behind, as POSIX does and no log means
+    r"|(^[^:]*(?=-[0-9]+:)|[0-9]{4}(?=:))[-:]"  # a mark between the date and the time
+    r"|(?<![0-9:])((?:1[3-9]|2[0-3]):[0-9:]+) ?pm"
 )
-_DATE_PART = re.compile(r"([0-9]+)(?:st|nd|rd|th)?|([^\W\d_]+)")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_FILLERS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun", "at", "of")
 _LONGEST_TEXT = 64
 _EPOCH = datetime(1970, 1, 1)
 
 
 class AmbiguousError(FormatError):
     """A value with two readings, between which a later row may still decide."""
+
+
+class _Calendar(parser.parserinfo):
+    def month(self, name: str) -> int | None:
+        return super().month(name[:3])  # which reads many other languages' months too
+
+    def weekday(self, name: str) -> int | None:
+        return super().weekday(name[:3])
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if year >= 100 else year + (1900 if year >= 70 else 2000)
+
+
+_PARSER = parser.parser(_Calendar())
 
 
 class Spelling:
@@ -105,31 +120,25 @@ class Spelling:
         except FormatError:
             pass
         try:
-            return _seconds(self._date(text.strip().lower()))
+            return _seconds(self._date(text.strip()[: _LONGEST_TEXT + 1].lower()))
         except AmbiguousError:
             raise
         except (ValueError, OverflowError):
             raise FormatError(f"{quoted(text)} is not a date: write it like 2024-03-01T14:30:00") from None
 
     def _date(self, text: str) -> datetime:
-        if len(text) > _LONGEST_TEXT:
+        text = _STUMBLES.sub(r"\1\2 ", text)
+        order = _DAY_AND_MONTH.search(text)
+        day_first = bool(order and self._is_day_first(int(order[1]), int(order[3]), text))
+        # What the text lacks comes from the default, so a part of a date gives two answers.
+        date, again = (_PARSER.parse(text, datetime(year, year, year), dayfirst=day_first) for year in (1, 3))
+        if (
+            len(text) > _LONGEST_TEXT
+            or date != again
+            or (order and date.day != int(order[3 - 2 * day_first]))
+        ):
             raise ValueError(text)
-        clock = _CLOCK.search(text)
-        parts = _DATE_PART.findall(text.replace(clock[0], " ") if clock else text)
-        numbers = [number for number, _ in parts if number]
-        words = [word[:3] for _, word in parts if word and word[:3] not in _FILLERS]
-        if words:
-            (name,), (day, year) = words, sorted(numbers, key=lambda digits: len(digits) == 4)
-            month = str(_MONTHS.index(name) + 1)
-        elif numbers and len(numbers[0]) == 4:
-            year, month, day = numbers
-        else:
-            month, day, year = numbers
-            if self._is_day_first(int(month), int(day), text):
-                day, month = month, day
-        century = 0 if len(year) > 2 else 1900 if int(year) >= 70 else 2000
-        date = datetime(century + int(year), int(month), int(day), tzinfo=UTC)
-        return _at(date, clock) if clock else date
+        return date
 
     def _is_day_first(self, first: int, second: int, text: str) -> bool:
         if self.day_first is None and (first > 12 or second > 12 or re.match(r"[0-9]+\.", text)):
@@ -143,14 +152,6 @@ class Spelling:
 
 def is_missing(text: str) -> bool:
     return text.strip().lower() in _NO_VALUE
-
-
-def _at(date: datetime, clock: re.Match[str]) -> datetime:
-    hour, minute, second, half, sign, zone_hours, zone_minutes = clock.groups("")
-    hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
-    offset = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
-    date = date.replace(hour=hours, minute=int(minute), tzinfo=timezone(-offset if sign == "-" else offset))
-    return date + timedelta(seconds=float(second.replace(",", ".") or 0))
 
 
 def _seconds(date: datetime) -> float:
