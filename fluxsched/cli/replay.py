@@ -48,6 +48,9 @@ def _policies(ctx: click.Context, param: click.Parameter, values: tuple[str, ...
 @click.option("--preempt", type=click.Choice(get_args(PreemptMode)), help="Make every job preemptible so.")
 @click.option("--columns", multiple=True, metavar="FIELD=COLUMN,...", help="The columns of a CSV job table.")
 @click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="How to read a date like 01/02/2024.")
+@click.option(
+    "--gpu-parts", type=click.IntRange(1, 10**6), metavar="N", help="Slurm's shards or MPS units in one GPU."
+)
 @click.option("--schedule", type=_FILE, metavar="OUT.csv", help="Write each job's start and end.")
 @click.option("--plot", type=_FILE, metavar="OUT.png", help="Draw the replay, as PNG, SVG or PDF.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
@@ -67,6 +70,7 @@ def replay(
     preempt: PreemptMode | None,
     columns: tuple[str, ...],
     dates: str | None,
+    gpu_parts: int | None,
     schedule: Path | None,
     plot: Path | None,
     as_json: bool,
@@ -74,7 +78,7 @@ def replay(
 ) -> None:
     """Play a workload through the scheduler, on a simulated clock.
 
-    TRACE is an SWF log, a dump of `sacct --parsable2`, the output of `flux jobs -a --json`, a CSV job
+    TRACE is an SWF log, the output of `sacct` or of `flux jobs -a --json`, a CSV job
     table, a JSON Lines trace, or a daemon's journal or state directory. It may be gzipped; - is a pipe.
     """
     from fluxsched.replay import machines, report
@@ -97,7 +101,7 @@ def replay(
         from fluxsched.replay import plots
 
         plots.check(plot)
-    trace = _load(stream, synthetic or 0, seed, resources, columns, dates)
+    trace = _load(stream, synthetic or 0, seed, resources, columns, dates, gpu_parts)
     if load != 1:
         trace.scale(load)
     if preempt:
@@ -133,11 +137,12 @@ def _load(
     resources: Path | None,
     columns: tuple[str, ...],
     dates: str | None,
+    gpu_parts: int | None,
 ) -> "Trace":
     from fluxsched.importers.cluster import load_resources
     from fluxsched.replay.readers import read_trace
     from fluxsched.replay.readers.json_lines import inventory_of
-    from fluxsched.replay.readers.table import parse_column_map
+    from fluxsched.replay.readers.columns import parse_column_map
     from fluxsched.replay.synthetic import generate
 
     notes: list[str] = []
@@ -147,7 +152,11 @@ def _load(
     else:
         day_first = None if dates is None else dates == "dmy"
         trace = read_trace(
-            source, own_machine=inventory is None, columns=parse_column_map(columns), day_first=day_first
+            source,
+            machine=inventory,
+            columns=parse_column_map(columns),
+            day_first=day_first,
+            gpu_parts=gpu_parts or 0,
         )
     trace.inventory = inventory or trace.inventory
     trace.notes += notes

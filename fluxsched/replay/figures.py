@@ -39,7 +39,7 @@ def served(trace: Trace, outcome: Outcome) -> Iterator[tuple[int, Job, float]]:
     breaks = outcome.breaks
     for index, (job, start) in enumerate(zip(trace.jobs, outcome.start, strict=True)):
         if not math.isnan(start):
-            wait = start - job.submit
+            wait = start - outcome.submit[index]
             if index in breaks:
                 wait += sum(until - since for since, until in breaks[index])
             yield index, job, wait

@@ -46,6 +46,11 @@ def totals(inventory: Inventory) -> tuple[int, int, int]:
     )
 
 
+def has_memory(inventory: Inventory | None) -> bool:
+    """Whether jobs can ask for memory on this machine."""
+    return bool(inventory and any(layout.memory for _, layout in inventory.topology.layouts))
+
+
 def describe(inventory: Inventory) -> str:
     nodes, cores, gpus = totals(inventory)
     return f"{counted(nodes, 'node')}, {counted(cores, 'core')}" + (f", {counted(gpus, 'GPU')}" * bool(gpus))

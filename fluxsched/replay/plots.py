@@ -74,13 +74,12 @@ def draw(path: Path, trace: Trace, inventory: Inventory, outcomes: dict[str, Out
         each.gpu_seconds and each.gpu_seconds * cores >= each.core_seconds * gpus
         for each in outcomes.values()
     )
-    submits = np.array([job.submit for job in trace.jobs])
     longest = 60.0
     for (policy, outcome), colour in zip(outcomes.items(), _COLOURS, strict=False):
         style: dict[str, Any] = {"color": colour, "label": policy, "linewidth": 1.2}
         share = np.array(outcome.gpus) / gpus if uses_gpus else np.array(outcome.cores) / cores
         working = _mean_level(edges, np.array(outcome.start), np.array(outcome.end), share)
-        waiting = _mean_level(edges, submits, np.array(outcome.start), np.ones(len(submits)))
+        waiting = _mean_level(edges, np.array(outcome.submit), np.array(outcome.start), np.ones(len(share)))
         if breaks := [(*span, index) for index, spans in outcome.breaks.items() for span in spans]:
             since, until, indexes = np.array(breaks).T
             working -= _mean_level(edges, since, until, share[indexes.astype(int)])
@@ -142,7 +141,7 @@ def _draw_gantts(
             left, right = clock(begin), clock(end)
             for bottom, top in _bands(placement, inventory, by_gpus):
                 boxes.append([(left, bottom), (right, bottom), (right, top), (left, top)])
-                waits.append(max(outcome.start[index] - trace.jobs[index].submit, 1))
+                waits.append(max(outcome.start[index] - outcome.submit[index], 1))
         jobs = PolyCollection(
             boxes,
             array=waits,

@@ -66,7 +66,7 @@ def write_schedule(path: Path, trace: Trace, outcome: Outcome) -> None:
         writer.writerows(
             (
                 _as_text(job.name),
-                _seconds(job.submit),
+                _seconds(outcome.submit[index]),
                 _seconds(outcome.start[index]),
                 _seconds(outcome.end[index]),
                 outcome.nodes[index],

@@ -24,7 +24,11 @@ _PARTICULARS = re.compile(r"'[^']*'|\b[0-9][0-9,.]*")
 class Outcome:
     """What became of each job, by its index in the trace. The columns are arrays, to be small."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, trace: Trace) -> None:
+        count = len(trace.jobs)
+        self.submit = array(
+            "d", (job.submit for job in trace.jobs)
+        )  # later where an earlier run held it back
         self.start = array("d", [math.nan]) * count  # its first; NaN: never
         self.end = self.start[:]
         self.nodes = array("q", [0]) * count
@@ -58,11 +62,13 @@ class Simulator:
         """Placements are kept only for the runs that touch `window`."""
         self.core = Core(settings, inventory)
         self._trace, self._jobs, self._window = trace, trace.jobs, window
-        self._outcome = Outcome(len(trace.jobs))
+        self._outcome = Outcome(trace)
         self._holders: dict[int, _Holder] = {}  # a job's id is its index plus one
         self._frees: list[tuple[float, int]] = []  # a heap; an entry is stale unless its time is still due
         self._requeued: dict[int, tuple[float, float]] = {}  # since when, and the work left
         self._denied = 0
+        self._unended = {id(job.after) for job in trace.jobs if job.after}  # runs that have a next one
+        self._next_runs: dict[int, int] = {}  # those that have arrived, by the id() of the run before
         self._examples: dict[str, str] = {}  # denials that differ only in numbers and names are one reason
 
     def run(self, progress: Callable[[int], None] = lambda freed: None) -> Outcome:
@@ -97,18 +103,23 @@ class Simulator:
             while arrivals[submitted] <= now:
                 job = jobs[submitted]
                 submitted += 1
-                core.apply(Submit(submitted, job.ask, job.user, job.priority, job.submit), now)
+                if job.after and id(job.after) in self._unended:
+                    self._next_runs[id(job.after)] = submitted
+                else:
+                    core.apply(Submit(submitted, job.ask, job.user, job.priority, job.submit), now)
             while self._carry_out(core.decide(now), now):
                 pass
 
     def _carry_out(self, decisions: list[Decision], now: float) -> bool:
         """Whether the core has been told something in answer."""
         signalled: list[Stop | Continue] = []
+        told = False
         for decision in decisions:
             if type(decision) is Grant:
                 self._start(decision, now)
             elif isinstance(decision, Deny):
                 self._deny(decision)
+                told |= self._ended(decision.id, now)
             elif isinstance(decision, Evict):
                 self._evict(decision.id, now)
             elif isinstance(decision, Hibernate):
@@ -117,7 +128,7 @@ class Simulator:
                 signalled.append(decision)
         for signal in signalled:
             (self._pause if isinstance(signal, Stop) else self._resume)(signal.id, now)
-        return bool(signalled)
+        return told or bool(signalled)
 
     def _start(self, grant: Grant, now: float) -> None:
         outcome, index = self._outcome, grant.id - 1
@@ -151,6 +162,18 @@ class Simulator:
             remaining = job.ask.duration and max(job.ask.duration - job.run + holder.left, 1.0)
             ask = replace(job.ask, duration=remaining)
             self.core.apply(Submit(job_id, ask, job.user, job.priority, job.submit), now)
+        elif self._unended:
+            self._ended(job_id, now)
+
+    def _ended(self, job_id: int, now: float) -> bool:
+        """Whether the job's next run was waiting for this, and has been submitted."""
+        run = id(self._jobs[job_id - 1])
+        self._unended.discard(run)
+        if next_id := self._next_runs.pop(run, 0):
+            job = self._jobs[next_id - 1]
+            self._outcome.submit[next_id - 1] = now
+            self.core.apply(Submit(next_id, job.ask, job.user, job.priority, now), now)
+        return bool(next_id)
 
     def _account(self, index: int, holder: _Holder, now: float) -> None:
         """Book the time since the job last changed state. A paused job has lent its cores."""

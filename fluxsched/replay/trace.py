@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from functools import lru_cache
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -20,7 +21,11 @@ from fluxsched.formats.request import Ask, Preemption, PreemptMode, Request
 DEFAULT_PRIORITY = 16
 MAX_PRIORITY = 2**32 - 1
 NEVER_RAN = "never ran"
+UNFINISHED = "Still running, and replayed with the time so far"
+CUT = "Ran past the time limit, and cut to it"  # many of them are the sign of limits in another unit
 GPUS_IN_A_NODE = 8  # where a trace does not say
+
+_DAY = 86400.0
 
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -34,6 +39,8 @@ class Job(Struct, gc=False):
     priority: int = DEFAULT_PRIORITY
     started: float | None = None  # on the real machine; only used to guess that machine's size
     save: float | None = None  # seconds that it takes to hibernate
+    after: "Job | None" = None  # an earlier run of the same job, which has to end first
+    team: str = ""
 
 
 class Trace(Struct):
@@ -45,7 +52,7 @@ class Trace(Struct):
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     users: dict[Hashable, int] = field(default_factory=dict)
-    cut: int = 0  # runs that were longer than their limits
+    remarks: Counter[str] = field(default_factory=Counter)  # notes, and how many jobs each is about
 
     def add(
         self,
@@ -56,17 +63,24 @@ class Trace(Struct):
         request: Request | None,
         user: Hashable,
         priority: int = DEFAULT_PRIORITY,
-        started: float | None = None,
-    ) -> None:
-        """Add a logged job, or count why not. What the log does not know is negative."""
-        if run <= 0:
+        started: float = -1.0,
+        eligible: float = -1.0,
+        team: str = "",
+    ) -> Job | None:
+        """Add a logged job, or count why not. What the log does not know is negative.
+
+        A job arrives when it became `eligible`: until then a dependency or a hold kept it from the scheduler.
+        """
+        if started >= 0 and _is_unset(started, submit):
+            self.skipped[NEVER_RAN] += 1
+        elif run <= 0:
             self.skipped["no run time"] += 1
         elif request is None:
             self.skipped["no size"] += 1
-        elif submit < 0:
+        elif submit < 0 or (started > 1e9 and _is_unset(submit, started)):
             self.skipped["no submit time"] += 1
-        elif not (run <= MAX_DURATION and submit <= MAX_DURATION):
-            what, value = ("submit time", submit) if run <= MAX_DURATION else ("run time", run)
+        elif not (run <= MAX_DURATION and submit <= MAX_DURATION and eligible <= MAX_DURATION):
+            what, value = ("submit time", max(submit, eligible)) if run <= MAX_DURATION else ("run time", run)
             raise FormatError(
                 f"the {what} is {value:g}, but times are seconds up to {MAX_DURATION:.0e}; "
                 "a table's milliseconds are read with --columns FIELD=COLUMN:ms"
@@ -74,17 +88,29 @@ class Trace(Struct):
         else:
             if not 0 < limit <= MAX_DURATION:
                 limit = run
+                self.remarks["No time limit, so the scheduler is told the exact run time"] += 1
             elif run > limit:
                 run = limit
-                self.cut += 1
-            self.jobs.append(Job(name, submit, run, Ask(request, limit), self.user(user), priority, started))
+                self.remarks[CUT] += 1
+            if eligible > submit:
+                if eligible >= submit + 1:
+                    self.remarks["Held back at first, so they arrive when they became eligible"] += 1
+                submit = min(eligible, started) if started >= submit else eligible
+            began = None if started < 0 else started
+            job = Job(name, submit, run, Ask(request, limit), self.user(user), priority, began, team=team)
+            self.jobs.append(job)
+            return job
+        return None
 
     def user(self, name: Hashable) -> int:
         return self.users.setdefault(name, len(self.users))
 
-    def note_unfinished(self, count: int) -> None:
-        if count:
-            self.notes.append(f"Still running, and replayed with the time so far: {counted(count, 'job')}.")
+    def leave_out(self, what: str, jobs: int = 1) -> None:
+        self.remarks[f"Replayed without {what}"] += jobs
+
+    def close_notes(self) -> None:
+        self.notes += [f"{text}: {counted(jobs, 'job')}." for text, jobs in (+self.remarks).items()]
+        self.remarks.clear()
 
     def sort(self) -> None:
         """By time and then by id, so that the order of a file's rows does not matter."""
@@ -119,6 +145,11 @@ class Trace(Struct):
             job.ask = replace(job.ask, preemption=replace(own, mode=mode) if own else at_once)
 
 
+def _is_unset(time: float, earlier: float) -> bool:
+    """Logs write 0 for a time that never came. As a date, that is the first day of 1970 in some zone."""
+    return time < earlier and (time == 0 or time < _DAY < 365 * _DAY < earlier)
+
+
 def _natural_order(job: Job) -> str:
     return _DIGITS.sub(lambda digits: digits[0].zfill(24), str(job.name))
 
@@ -129,23 +160,38 @@ def job_name(text: str) -> int | str:
 
 
 @lru_cache(maxsize=2**16)
-def request_for(nodes: int, cores: int, gpus: int) -> Request | None:
+def request_for(
+    nodes: int,
+    cores: int,
+    gpus: int,
+    *,
+    workers: int = 0,
+    memory: int = 0,
+    gpu_share: float = 1.0,
+    models: tuple[str, ...] = (),
+) -> Request | None:
     """The request for these totals, of which any may be unknown (not positive). Nodes alone are whole.
 
     A log does not say how uneven totals were divided, so the request is one that fits where the job ran.
+    `workers` are equal parts, each on one node. `memory` is in MiB. Any of the GPU `models` will do.
     """
     nodes, cores, gpus = max(nodes, 0), max(cores, 0), max(gpus, 0)
-    if nodes and not cores and not gpus:
-        resources = build_resources(nodes, exclusive=True)
-    elif nodes and not gpus % nodes and (gpus or not cores % nodes):
-        resources = build_resources(nodes, cores=cores // nodes or 1, gpus=gpus // nodes)
-    elif gpus:
-        slots = math.gcd(cores, gpus) if 0 < cores < gpus else gpus
-        if nodes or gpus // slots > GPUS_IN_A_NODE:
-            slots = gpus
-        resources = build_resources(slots=slots, cores=cores // slots or 1, gpus=gpus // slots)
-    elif cores:
-        resources = build_resources(slots=cores)
-    else:
+    if not (nodes or cores or gpus):
         return None
-    return parse_jobspec({"resources": resources}).request
+    whole = not cores and not gpus
+    if workers > 0 and not (cores % workers or gpus % workers):
+        nodes, slots = 0 if not nodes or workers % nodes else nodes, workers
+    elif nodes and not gpus % nodes and (gpus or not cores % nodes):
+        slots = nodes
+    else:
+        slots = math.gcd(cores, gpus) if 0 < cores < gpus else gpus or cores
+        if gpus and (nodes or gpus // slots > GPUS_IN_A_NODE):
+            slots = gpus
+        nodes = 0
+    resources = build_resources(
+        nodes, slots, cores // slots or 1, gpus // slots, max(memory, 0) // slots, whole and bool(nodes)
+    )
+    system: dict[str, Any] = {"sched": {"gpu_share": gpu_share}} if gpus and gpu_share < 1 else {}
+    if models:
+        system["constraints"] = {"or": [{"properties": [model]} for model in models]}
+    return parse_jobspec({"resources": resources, "attributes": {"system": system}}).request

@@ -76,7 +76,7 @@ def test_bad_arguments_are_refused_and_the_trace_is_never_overwritten(cli, files
 def test_an_unknown_scheduling_writer_is_a_note(replay, files):
     files[2].write_text(json.dumps(ONE_NODE | {"scheduling": {"writer": "other"}}))
     figures, _ = replay(*files)
-    assert figures["jobs"] == 2 and "unknown writer 'other'" in figures["notes"][0]
+    assert figures["jobs"] == 2 and "unknown writer 'other'" in figures["notes"][-1]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.shape import parse_shape
 from fluxsched.replay import machines
 from fluxsched.replay.readers import read_trace
-from fluxsched.replay.readers.table import parse_column_map
+from fluxsched.replay.readers.columns import parse_column_map
 from fluxsched.replay.readers.values import Spelling
 from fluxsched.replay.trace import request_for
 
@@ -57,7 +57,7 @@ def test_swf_is_filtered_as_the_archive_does():
     ]
     assert trace.skipped == {"no run time": 1, "no size": 1}
     assert machines.totals(trace.inventory) == (8, 8, 0)
-    assert read(SWF, own_machine=False).jobs[0].ask.request == request_for(0, 4, 0)
+    assert read(SWF, machine=machines.uniform(1, 8)).jobs[0].ask.request == request_for(0, 4, 0)
 
 
 def test_sacct_gives_jobs_and_counts_the_rest():
@@ -67,7 +67,7 @@ def test_sacct_gives_jobs_and_counts_the_rest():
         ("10_1", NOON + 5, 600, 600, request_for(1, 4, 2)),
     ]
     assert trace.skipped == {"a step of a job": 1, "never ran": 2}
-    assert "Still running" in trace.notes[0]
+    assert "Still running, and replayed with the time so far: 1 job." in trace.notes
 
 
 @pytest.mark.parametrize("name", ["a|b", "two\nlines", "caf\udce9"])
@@ -208,7 +208,7 @@ def test_a_machine_is_chosen_that_holds_every_job():
 
 @pytest.mark.parametrize("text", [SWF, '{"submit": 0, "run": 90, "limit": 60, "cores": 1}'])
 def test_runs_that_are_cut_to_their_limits_are_counted(text):
-    assert read(text).notes == ["Ran past the time limit, and cut to it: 1 job."]
+    assert "Ran past the time limit, and cut to it: 1 job." in read(text).notes
 
 
 def test_a_comment_is_passed_over_but_not_a_row_whose_id_looks_like_one():

@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from fluxsched.formats.errors import FormatError, counted
+from fluxsched.core.model.events import Inventory
+from fluxsched.formats.errors import FormatError
 from fluxsched.formats.text import name_of, open_text
 from fluxsched.journal.reading import Segment, is_journal, read_segments
+from fluxsched.replay.readers.columns import ColumnMap, locate
 from fluxsched.replay.readers.flux_jobs import is_flux_jobs, read_flux_jobs
 from fluxsched.replay.readers.journal import read_journal
 from fluxsched.replay.readers.json_lines import read_json_lines
 from fluxsched.replay.readers.rows import headers
 from fluxsched.replay.readers.sacct import is_sacct, read_sacct
+from fluxsched.replay.readers.sacct_json import is_sacct_json, read_sacct_json
 from fluxsched.replay.readers.swf import is_swf, read_swf
-from fluxsched.replay.readers.table import ColumnMap, locate, read_table
+from fluxsched.replay.readers.table import read_table
 from fluxsched.replay.readers.values import Spelling
 from fluxsched.replay.trace import Trace
 
@@ -23,18 +26,19 @@ MAX_LINE = 2**26
 
 _HEAD = 2**17
 _JSON = re.compile(r'^[ \t]*(?:\[\s*)?\{\s*"', re.MULTILINE)
-_KINDS = "SWF, sacct --parsable2 with its header, flux jobs --json, a CSV job table, JSON Lines or a journal"
+_KINDS = "SWF, sacct with its header, flux jobs --json, a CSV job table, JSON Lines or a journal"
 
 
 def read_trace(
     source: Path | BinaryIO,
     *,
-    own_machine: bool = True,
+    machine: Inventory | None = None,
     columns: ColumnMap | None = None,
     day_first: bool | None = None,
+    gpu_parts: int = 0,
 ) -> Trace:
-    """The trace, in order of time. `own_machine` is false where it is to run on a given machine."""
-    name = name_of(source)
+    """The trace, in order of time, for its own machine or a given one. Slurm splits a GPU in `gpu_parts`."""
+    name, own_machine = name_of(source), machine is None
     if isinstance(source, Path) and source.is_dir():
         trace = read_journal(read_segments(source), own_machine)
     else:
@@ -43,20 +47,22 @@ def read_trace(
                 if is_journal(stream):
                     trace = read_journal([Segment(stream.buffer, name)], own_machine)
                 else:
-                    trace = _read_text(stream, own_machine, columns or {}, day_first)
+                    trace = _read_text(stream, machine, columns or {}, day_first, gpu_parts)
             except FormatError as fault:
                 named = str(fault).startswith((f"cannot read {name}", f"{name}:"))
                 raise FormatError(str(fault) if named else f"{name}: {fault}") from None
     if not trace.jobs:
         reasons = ", ".join(f"{count:,} skipped: {reason}" for reason, count in (+trace.skipped).items())
         raise FormatError(f"{name} has no job to replay" + (f" ({reasons})" if reasons else ""))
-    if trace.cut:  # many of them are the sign of limits in another unit
-        trace.notes.append(f"Ran past the time limit, and cut to it: {counted(trace.cut, 'job')}.")
+    trace.inventory = machine or trace.inventory
+    trace.close_notes()
     trace.sort()
     return trace
 
 
-def _read_text(stream: TextIO, own_machine: bool, columns: ColumnMap, day_first: bool | None) -> Trace:
+def _read_text(
+    stream: TextIO, machine: Inventory | None, columns: ColumnMap, day_first: bool | None, gpu_parts: int
+) -> Trace:
     text = stream.read(_HEAD)
     if not text.strip():
         raise FormatError("it is empty")
@@ -71,17 +77,19 @@ def _read_text(stream: TextIO, own_machine: bool, columns: ColumnMap, day_first:
     known = len(locate(header, columns)) if header else 0
     spelling = Spelling(day_first, False if header and header.delimiter == "," else None)
     if header and is_sacct(header) and not columns:
-        return _checked(read_sacct(lines, header, spelling), columns)
+        return _checked(read_sacct(lines, header, spelling, machine, gpu_parts), columns)
     if json and known < 3:
+        if is_sacct_json(text):
+            return read_sacct_json(text + stream.read(), json.start(), machine, gpu_parts)
         if is_flux_jobs(head[above] if head[above].rstrip().endswith("}") else text):
             return read_flux_jobs(text + stream.read(), json.start())
         return read_json_lines(lines, above + 1, spelling)
     if known < 3 and not columns and is_swf(head):
-        return read_swf(lines, own_machine)
+        return read_swf(lines, machine is None)
     if header and (known >= 3 or "\0" not in text):
         named = header if known else max(candidates, key=lambda each: len(each.names))
         if known or not any(name[:1].isdigit() for name in named.names):
-            return _checked(read_table(lines, named, columns, spelling), columns)
+            return _checked(read_table(lines, named, columns, spelling, machine), columns)
     raise FormatError(f"it is no known kind of trace: give {_KINDS}")
 
 

@@ -1,6 +1,5 @@
 """The output of `flux jobs -a --json`, also several of them in a row or one job a line."""
 
-import json
 import re
 from typing import Any
 
@@ -8,16 +7,18 @@ import msgspec
 from msgspec import Struct
 
 from fluxsched.formats.errors import FormatError
+from fluxsched.replay.readers.documents import take_objects
 from fluxsched.replay.readers.values import UNKNOWN
-from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, Trace, request_for
+from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, UNFINISHED, Trace, request_for
 
-_SPACE = re.compile(r"\s*")
 _MARK = re.compile(r'"t_submit"\s*:|\{\s*"jobs"\s*:')
 
 
 class _Record(Struct, gc=False):
     id: int
     t_submit: float
+    t_priority: float | None = None  # when its dependencies were met
+    t_sched: float | None = None  # when it had a priority too
     t_run: float | None = None
     t_cleanup: float | None = None
     t_inactive: float | None = None
@@ -28,6 +29,8 @@ class _Record(Struct, gc=False):
     ntasks: int | None = None
     userid: int | None = None
     priority: int | None = None
+    queue: str = ""
+    bank: str = ""
 
 
 def is_flux_jobs(head: str) -> bool:
@@ -52,32 +55,26 @@ def read_flux_jobs(text: str, position: int) -> Trace:
             trace.skipped["a repeated row"] += 1
         records[record.id] = record
 
-    decoder = json.JSONDecoder(object_hook=take)
-    try:
-        while (space := _SPACE.match(text, position)) and space.end() < len(text):
-            position = decoder.raw_decode(text, space.end())[1]
-    except json.JSONDecodeError as fault:
-        raise FormatError(f"line {fault.lineno}, column {fault.colno}: bad JSON: {fault.msg}") from None
-    except FormatError:
-        raise
-    except (RecursionError, ValueError):
-        raise FormatError("the JSON is nested too deeply, or has a number that is too long") from None
-    trace.note_unfinished(sum(_add(trace, record) for record in records.values()))
+    take_objects(text, position, take)
+    for record in records.values():
+        try:
+            _add(trace, record)
+        except FormatError as fault:
+            raise FormatError(f"job {record.id}: {fault}") from None
+    trace.notes.append("Flux lists no GPUs, exclusive nodes or constraints: `fluxsched shadow` records them.")
     return trace
 
 
-def _add(trace: Trace, job: _Record) -> bool:
-    """Whether the job was still running."""
+def _add(trace: Trace, job: _Record) -> None:
     if not job.t_run:
         trace.skipped[NEVER_RAN] += 1
-        return False
+        return
     end = job.t_cleanup or job.t_inactive
     run = end - job.t_run if end else job.runtime or UNKNOWN
     request = request_for(job.nnodes or 0, job.ncores or job.ntasks or 0, 0)
     priority = DEFAULT_PRIORITY if job.priority is None else min(max(job.priority, 0), MAX_PRIORITY)
-    limit = job.duration or UNKNOWN
-    try:
-        trace.add(job.id, job.t_submit, run, limit, request, job.userid, priority, job.t_run)
-    except FormatError as fault:
-        raise FormatError(f"job {job.id}: {fault}") from None
-    return not end and run > 0
+    limit, ready = job.duration or UNKNOWN, job.t_sched or job.t_priority or UNKNOWN
+    if trace.add(job.id, job.t_submit, run, limit, request, job.userid, priority, job.t_run, ready, job.bank):
+        trace.remarks[UNFINISHED] += not end
+        trace.leave_out("dependencies, since the list has no t_priority", ready < 0)
+        trace.leave_out("queues", bool(job.queue))

@@ -16,7 +16,7 @@ from fluxsched.core.resources.cluster import union
 from fluxsched.core.timeline.calendar import Reservation
 from fluxsched.journal.reading import Segment
 from fluxsched.replay.machines import totals
-from fluxsched.replay.trace import NEVER_RAN, Job, Trace
+from fluxsched.replay.trace import NEVER_RAN, UNFINISHED, Job, Trace
 
 _SHORTEST_RUN = 1e-6  # a job can be granted and freed at one reading of the clock
 
@@ -130,7 +130,7 @@ class _Reader:
 
     def finish(self, own_machine: bool) -> Trace:
         trace = self.trace
-        trace.note_unfinished(sum(life.since is not None for life in self.active.values()))
+        trace.remarks[UNFINISHED] += sum(life.since is not None for life in self.active.values())
         for life in self.lives.values():
             life.rest(self.now)
             if life.seen is None:

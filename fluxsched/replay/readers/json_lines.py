@@ -17,7 +17,7 @@ from fluxsched.formats.request import Ask
 from fluxsched.formats.resource_set import ResourceSet, parse_resource_set
 from fluxsched.formats.scheduling import read_scheduling
 from fluxsched.replay.readers.values import Spelling
-from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, Job, Trace, request_for
+from fluxsched.replay.trace import CUT, DEFAULT_PRIORITY, MAX_PRIORITY, Job, Trace, request_for
 
 VERSION = 1
 
@@ -128,7 +128,7 @@ def _add_job(trace: Trace, line: _Job, spelling: Spelling) -> None:
         trace.skipped["no run time"] += 1
         return
     longest = math.inf if line.overrun else ask.duration or math.inf
-    trace.cut += run > longest
+    trace.remarks[CUT] += run > longest
     job = Job(
         len(trace.jobs) + 1 if line.id is None else line.id,
         _time(line.submit, spelling),

@@ -13,6 +13,7 @@ Row = tuple[int, list[str]]
 
 _DELIMITERS = ("\t", ";", ",")
 _BAR = re.compile(r"\|[^\w\s|\"]*")  # sacct --delimiter can be longer, as in |#
+_RULE = re.compile(r"-+(?: -+)+\s*")  # what sacct draws under its header
 _NOT_IN_A_NAME = re.compile(r"[\W_]+")
 _MOST_TITLES = 100
 _LONGEST_HEADER = 2**15
@@ -23,6 +24,7 @@ class Header(NamedTuple):
     delimiter: str
     names: list[str]  # as `plain` gives them
     quoting: bool
+    spans: tuple[tuple[int, int], ...] = ()  # where aligned columns begin and end
 
 
 def plain(name: str) -> str:
@@ -34,6 +36,9 @@ def headers(head: list[str]) -> Iterator[Header]:
     """Every way in which one of the first lines could be the header."""
     for number, line in enumerate(head[:_MOST_TITLES], 1):
         if len(line) <= _LONGEST_HEADER and not line.startswith("; "):
+            if number < len(head) and _RULE.fullmatch(head[number]):
+                spans = tuple(dashes.span() for dashes in re.finditer("-+", head[number]))
+                yield Header(number, " ", [plain(line[left:right]) for left, right in spans], False, spans)
             bar = _BAR.search(line)
             for delimiter in (*([bar[0]] if bar else []), *_DELIMITERS):
                 quoting = "|" not in delimiter or (delimiter == "|" and line.startswith('"'))
@@ -54,7 +59,7 @@ def rows(lines: Iterable[str], header: Header) -> Iterator[Row]:
     below = islice(lines, header.line, None)
     first_name = header.names[0]
     width = len(header.names)
-    for line, cells in (_quoted if header.quoting else _barred)(below, header):
+    for line, cells in (_aligned if header.spans else _quoted if header.quoting else _barred)(below, header):
         opening = cells[0].strip() if cells else ""
         if not opening[:1].isdigit():
             if not "".join(cells).strip() or (opening.startswith("#") and _is_comment(cells[1:width])):
@@ -78,6 +83,20 @@ def _quoted(lines: Iterator[str], header: Header) -> Iterator[Row]:
             line = header.line + reader.line_num + 1
     except csv.Error as fault:
         raise FormatError(f"line {line}: {fault}; is a quote left open?") from None
+
+
+def _aligned(lines: Iterator[str], header: Header) -> Iterator[Row]:
+    """sacct pads by bytes, but an editor may have lined the columns up by characters."""
+    for line, text in enumerate(lines, header.line + 1):
+        if _RULE.fullmatch(text):
+            continue
+        for padded in (text.encode(errors="replace").decode("latin-1"), text):
+            if not "".join(padded[right : right + 1] for _, right in header.spans).strip():
+                yield line, [padded[left:right].strip() for left, right in header.spans]
+                break
+        else:
+            if not text.startswith("#"):
+                raise FormatError(f"line {line} does not line up with the header: use sacct --parsable2")
 
 
 def _barred(lines: Iterator[str], header: Header) -> Iterator[Row]:

@@ -1,119 +1,128 @@
-"""CSV job tables. Columns are known by their usual names, or through a column map."""
+"""CSV job tables, one job a row."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable
+from sys import intern
 
+from fluxsched.core.model.events import Inventory
 from fluxsched.formats.errors import FormatError, quoted
-from fluxsched.replay.readers.rows import Header, plain, read_each, rows, wrong_width
+from fluxsched.formats.request import Request
+from fluxsched.replay.machines import has_memory
+from fluxsched.replay.readers.columns import ColumnMap, check, locate, unused
+from fluxsched.replay.readers.rows import Header, read_each, rows, wrong_width
 from fluxsched.replay.readers.values import UNKNOWN, Spelling, is_missing
-from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, Trace, job_name, request_for
+from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, Trace, job_name, request_for
 
-_USUAL_NAMES = {
-    "id": "jobid id job jobnumber",
-    "submit": "submit submittime submitted submittedtime submissiontime arrival arrivaltime timestamp",
-    "start": "start starttime started",
-    "end": "end endtime ended finishtime",
-    "run": "run runtime duration elapsed",
-    "limit": "limit timelimit requestedtime reqtime estimate walltime",
-    "nodes": "nodes nnodes numnodes nodenum",
-    "cores": "cores ncores numcores cpus ncpus numcpus cpunum procs processors",
-    "gpus": "gpus ngpus numgpus numgpu gpunum",
-    "user": "user username userid uid cluster",
-    "priority": "priority",
-}
-_NEEDED = (("submit",), ("run", "end"), ("nodes", "cores", "gpus"))
-_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
-
-ColumnMap = Mapping[str, tuple[str, float]]
-"""For a field, the name of its column and the seconds in that column's unit."""
+_SIZES = ("nodes", "workers", "cores", "gpus", "gpu_share", "memory", "gpu_models")
 
 
-def parse_column_map(pairs: Iterable[str]) -> ColumnMap:
-    columns = {}
-    for pair in (pair for text in pairs for pair in text.split(",")):
-        field, _, column = (part.strip() for part in pair.partition("="))
-        if field not in _USUAL_NAMES or not column:
-            raise FormatError(
-                f"--columns takes FIELD=COLUMN, not {quoted(pair)}; the fields are {', '.join(_USUAL_NAMES)}"
+def read_table(
+    lines: Iterable[str], header: Header, columns: ColumnMap, spelling: Spelling, machine: Inventory | None
+) -> Trace:
+    reader = _Reader(header, columns, spelling, machine)
+    read_each(rows(lines, header), reader.read)
+    return reader.trace
+
+
+class _Reader:
+    def __init__(
+        self, header: Header, columns: ColumnMap, spelling: Spelling, machine: Inventory | None
+    ) -> None:
+        self.trace = Trace("job table")
+        self._header, self._spelling = header, spelling
+        self._found = found = locate(header, columns)
+        check(header, columns, found)
+        self._per = {field: found[field].per for field in ("cores", "gpus", "memory") if field in found}
+        self._are_pods = "gpu_share" in found and found["gpu_share"].is_request
+        self._properties = {*machine.properties, *machine.topology.properties} if machine else set()
+        if "workers" in found and "workers" not in self._per.values():
+            self._settle_workers("workers" in columns)
+        if names := unused(header, found):
+            self.trace.notes.append(f"Columns that are not used: {quoted(names, 300)}; --columns maps them.")
+        if "memory" in found and not has_memory(machine):
+            del found["memory"]
+            self.trace.notes.append("Replayed without memory, since the machine's is not known.")
+        self._last = max(column.place for column in found.values())
+        self._size_places = [found[field].place for field in _SIZES if field in found]
+        self._requests: dict[tuple[str, ...], tuple[Request | None, bool]] = {}
+
+    def _settle_workers(self, is_mapped: bool) -> None:
+        """Beside a number of workers, sizes may be for each or for all. Requests are for each."""
+        name = quoted(self._found["workers"].name)
+        if is_mapped or any(self._found[field].is_request for field in self._per):
+            self._per = {field: per or "workers" for field, per in self._per.items()}
+            self.trace.notes.append(f"Sizes are taken to be for each worker, and multiplied by {name}.")
+        else:
+            del self._found["workers"]
+            self.trace.notes.append(
+                f"Sizes are taken as totals. If they are for each of {name}, map workers."
             )
-        name, _, unit = column.rpartition(":")
-        columns[field] = (name, _UNITS[unit]) if name and unit in _UNITS else (column, 1.0)
-    return columns
 
+    def _text(self, cells: list[str], field: str) -> str:
+        return cells[column.place].strip() if (column := self._found.get(field)) else ""
 
-def locate(header: Header, columns: ColumnMap) -> dict[str, int]:
-    """Where each field is that the header has."""
-    mapped = {plain(name) for name, _ in columns.values()}
-    found = {}
-    for field, usual in _USUAL_NAMES.items():
-        names = (
-            [plain(columns[field][0])] if field in columns else [n for n in usual.split() if n not in mapped]
-        )
-        if name := next((name for name in names if name in header.names), None):
-            found[field] = header.names.index(name)
-    return found
+    def _value(self, cells: list[str], field: str, parse: Callable[[str, float], float]) -> float:
+        if not (column := self._found.get(field)):
+            return UNKNOWN
+        try:
+            return parse(cells[column.place], column.unit)
+        except FormatError as fault:
+            raise type(fault)(f"{field}: {fault}") from None
 
+    def _amount(self, text: str, unit: float) -> float:
+        return round(self._spelling.number(text) * unit, 6)
 
-def read_table(lines: Iterable[str], header: Header, columns: ColumnMap, spelling: Spelling) -> Trace:
-    places = locate(header, columns)
-    _check(header, columns, places)
-    trace = Trace("job table")
-    width, last = len(header.names), max(places.values())
-
-    def reader(field: str, parse: Callable[..., float]) -> Callable[[list[str]], float]:
-        if (place := places.get(field)) is None:
-            return lambda cells: UNKNOWN
-        unit = columns[field][1] if field in columns else 1.0
-
-        def read(cells: list[str]) -> float:
-            try:
-                return parse(cells[place], unit)
-            except FormatError as fault:
-                raise type(fault)(f"{field}: {fault}") from None
-
-        return read
-
-    submit, start, end = (reader(field, spelling.time) for field in ("submit", "start", "end"))
-    run, limit = (reader(field, spelling.duration) for field in ("run", "limit"))
-    nodes, cores, gpus, priority = (
-        reader(field, lambda text, _: spelling.count(text))
-        for field in ("nodes", "cores", "gpus", "priority")
-    )
-    id_place, user_place = places.get("id"), places.get("user")
-
-    def read(count: int, cells: list[str]) -> None:
-        if len(cells) <= last or (len(cells) > width and "".join(cells[width:]).strip()):
-            raise wrong_width(cells, header)
-        name = "" if id_place is None else cells[id_place].strip()
-        began, ran, rank = start(cells), run(cells), int(priority(cells))
+    def read(self, count: int, cells: list[str]) -> None:
+        value, time, duration = self._value, self._spelling.time, self._spelling.duration
+        if len(cells) <= self._last or "".join(cells[len(self._header.names) :]).strip():
+            raise wrong_width(cells, self._header)
+        began, ran = value(cells, "start", time), value(cells, "run", duration)
         if ran < 0 <= began:
-            ran = end(cells) - began
-        trace.add(
+            ran = value(cells, "end", time) - began
+        elif ran < 0 and "start" in self._found:
+            self.trace.skipped[NEVER_RAN] += 1
+            return
+        if (size := tuple(cells[place] for place in self._size_places)) not in self._requests:
+            self._requests[size] = self._request(cells)
+        request, lacks_model = self._requests[size]
+        name, team = self._text(cells, "id"), self._text(cells, "team")
+        rank = value(cells, "priority", self._amount)
+        job = self.trace.add(
             count if is_missing(name) else job_name(name),
-            submit(cells),
+            value(cells, "submit", time),
             ran,
-            limit(cells),
-            request_for(int(nodes(cells)), int(cores(cells)), int(gpus(cells))),
-            "" if user_place is None else cells[user_place].strip(),
-            DEFAULT_PRIORITY if rank < 0 else min(rank, MAX_PRIORITY),
-            None if began < 0 else began,
+            value(cells, "limit", duration),
+            request,
+            self._text(cells, "user"),
+            DEFAULT_PRIORITY if rank < 0 else min(math.ceil(rank), MAX_PRIORITY),
+            began,
+            value(cells, "eligible", time),
+            "" if is_missing(team) else intern(team),
         )
+        if job and lacks_model:
+            self.trace.leave_out("GPU models that the machine does not name")
 
-    read_each(rows(lines, header), read)
-    return trace
-
-
-def _check(header: Header, columns: ColumnMap, places: dict[str, int]) -> None:
-    where = f"line {header.line}: the header"
-    for field, (name, _) in columns.items():
-        if field not in places:
-            raise FormatError(f"{where} has no column {quoted(name)}; it has {quoted(header.names, 200)}")
-    usable = places.keys() - (() if "start" in places else ("end",))
-    for fields in _NEEDED:
-        if usable.isdisjoint(fields):
-            raise FormatError(
-                f"{where} has no known column for {' or '.join(fields)}: "
-                f"name one of {quoted(header.names, 200)} with --columns {fields[0]}=COLUMN"
-            )
-    for field, place in places.items():
-        if header.names.count(header.names[place]) > 1:
-            raise FormatError(f"{where} has two columns for {field}: rename one")
+    def _request(self, cells: list[str]) -> tuple[Request | None, bool]:
+        """Also whether it names GPU models, of which the machine has none."""
+        size = {field: max(self._value(cells, field, self._amount), 0) for field in _SIZES[:-1]}
+        share = size["gpus"] if 0 < size["gpus"] < 1 else size["gpu_share"] or 1.0
+        if share > 1:
+            raise FormatError(f"gpu_share: {share:g} is more than one GPU")
+        if "gpus" not in self._found and size["gpu_share"]:
+            size["gpus"] = 1
+        whole = {field: math.ceil(amount) for field, amount in size.items()}
+        for field, per in self._per.items():
+            whole[field] *= max(whole[per], 1) if per else 1
+        text = self._text(cells, "gpu_models")
+        named = [] if is_missing(text) else [model.strip().lower() for model in text.split("|")]
+        models = tuple(dict.fromkeys(model for model in named if model in self._properties))
+        request = request_for(
+            whole["nodes"],
+            whole["cores"],
+            whole["gpus"],
+            workers=whole["workers"] or int(self._are_pods),
+            memory=whole["memory"],
+            gpu_share=max(round(share, 3), 0.001),
+            models=models,
+        )
+        return request, bool(named and not models)
