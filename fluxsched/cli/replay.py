@@ -141,8 +141,8 @@ def _load(
 ) -> "Trace":
     from fluxsched.importers.cluster import load_resources
     from fluxsched.replay.readers import read_trace
-    from fluxsched.replay.readers.json_lines import inventory_of
     from fluxsched.replay.readers.columns import parse_column_map
+    from fluxsched.replay.readers.json_lines import inventory_of
     from fluxsched.replay.synthetic import generate
 
     notes: list[str] = []

@@ -58,7 +58,8 @@ def runs(cli, tmp_path):
 
 
 def test_what_slurm_allocated_wins_over_what_was_requested():
-    text = "JobID|Submit|Elapsed|AllocNodes|AllocCPUS|ReqCPUS|ReqTRES\n1|5|01:00|2|16|1|cpu=1,gres/gpu=2,node=1\n"
+    text = "JobID|Submit|Elapsed|AllocNodes|AllocCPUS|ReqCPUS|ReqTRES\n"
+    text += "1|5|01:00|2|16|1|cpu=1,gres/gpu=2,node=1\n"
     assert requests(read(text)) == [shape("node=2/slot/[core=8;gpu]")]
 
 
