@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.idset import decode_hook
 
 T = TypeVar("T")
 
@@ -14,7 +15,7 @@ _TOKEN = re.compile(rb'"id"\s*:\s*([0-9]{1,20})\b(?![.eE])|"[^"\\]*+(?:\\.[^"\\]
 
 
 def reader(wanted: type[T]) -> Callable[[bytes | msgspec.Raw | None], T]:
-    decode = msgspec.json.Decoder(wanted).decode
+    decode = msgspec.json.Decoder(wanted, dec_hook=decode_hook).decode
 
     def read(payload: bytes | msgspec.Raw | None) -> T:
         try:

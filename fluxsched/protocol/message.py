@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.idset import encode_hook
 
 REQUEST, RESPONSE, EVENT, CONTROL = 1, 2, 4, 8
 HAS_TOPIC, HAS_PAYLOAD, NO_RESPONSE, HAS_ROUTE, STREAMING = 0x01, 0x02, 0x04, 0x08, 0x40
@@ -20,7 +21,7 @@ _HEADER = struct.Struct("!BBBBIIII")
 _MAGIC, _VERSION = 0x8E, 1
 _LONGEST_TEXT = 2000
 _USER = os.getuid()
-_encode_json = msgspec.json.Encoder().encode
+_encode_json = msgspec.json.Encoder(enc_hook=encode_hook).encode
 
 
 def shown(text: str) -> str:

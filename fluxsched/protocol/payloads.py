@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
 from fluxsched.formats.resource_set import R, RLite, Time
+from fluxsched.formats.topology import Topology
 
 JobId = Annotated[int, Meta(ge=0)]
 Priority = Annotated[int, Meta(ge=0, le=2**32 - 1)]
@@ -17,7 +18,12 @@ class _Payload(Struct, omit_defaults=True, gc=False):
 
 
 class AcquireResponse(_Payload):
-    """The first response has `resources` and `up`; later ones have what changed."""
+    """The first response has `resources` and `up`; later ones have what changed.
+
+    Beyond the RFCs: the nodes in `add` join, or replace those of the same ranks. `topology` describes the
+    nodes of `resources` or `add`, in place of a `scheduling` key. With `growing` in the first response, a
+    job that fits no node waits for one to join.
+    """
 
     resources: R | None = None
     up: str = ""
@@ -26,6 +32,9 @@ class AcquireResponse(_Payload):
     property_add: dict[str, str] = field(default_factory=dict, name="property-add")
     property_remove: dict[str, str] = field(default_factory=dict, name="property-remove")
     expiration: Time | None = None
+    add: R | None = None
+    topology: Topology | None = None
+    growing: bool = False
 
 
 class HelloRequest(_Payload):
@@ -36,6 +45,7 @@ class HelloResponse(_Payload):
     """One job that holds resources. Without a broker it also carries the job's `R` and `jobspec`.
 
     `paused` is beyond the RFCs: the job has been told to stop, and waits for the scheduler's SIGCONT.
+    So is `sched.adopt`, which brings the same news later, of a job that somebody else has placed.
     """
 
     id: JobId
@@ -166,6 +176,7 @@ MESSAGES: dict[str, tuple[Any, Any]] = {
     "job-manager.kill": (KillRequest, None),
     "job-manager.hibernate": (HibernateRequest, None),
     "sched.alloc": (AllocRequest, AllocResponse),
+    "sched.adopt": (HelloResponse, None),
     "sched.free": (FreeRequest, None),
     "sched.cancel": (CancelRequest, None),
     "sched.prioritize": (PrioritizeRequest, None),
