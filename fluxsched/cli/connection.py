@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from fluxsched.api.schema import messages as api
+from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError, Code, Method, Unreachable
 from fluxsched.cli.output import complain
 from fluxsched.formats.errors import FluxschedError, FormatError
@@ -66,15 +67,22 @@ class Daemon:
             self.client.close()
 
     @functools.cached_property
-    def _has_outside_manager(self) -> bool:
-        return self.ask(api.USAGE, api.Nothing()) is None
+    def _id_style(self) -> wire.IdStyle:
+        if found := self.ask(wire.NAMES, wire.NamesWish()):
+            return found.style
+        return "decimal" if self.ask(api.USAGE, api.Nothing()) else "f58"  # a manager alone, or release 0.1
 
     def label(self, job_id: int) -> str:
         """A job's id as its job manager shows it."""
-        if job_id < _FIRST_FLUX_ID or not self._has_outside_manager:
+        if self._id_style == "name":
+            return self.call(wire.NAMES, wire.NamesWish([job_id])).names.get(job_id, str(job_id))
+        if job_id < _FIRST_FLUX_ID or self._id_style == "decimal":
             return str(job_id)
         unicode = "utf" in (sys.stdout.encoding or "").lower() and "FLUX_F58_FORCE_ASCII" not in os.environ
         return format_f58(job_id, "ƒ" if unicode else "f")
+
+    def job_id(self, job: int | str) -> int:
+        return job if isinstance(job, int) else min(self.call(wire.NAMES, wire.NamesWish(names=[job])).names)
 
     def labels(self, ids: Sequence[int], most: int = 8) -> str:
         more = f" and {len(ids) - most} more" if len(ids) > most else ""
@@ -82,7 +90,9 @@ class Daemon:
 
     def relabel(self, text: str) -> str:
         """The daemon's own sentences give ids in decimal."""
-        return re.sub(r"(?<=job )[0-9]{8,20}\b", lambda match: self.label(int(match[0])), text)
+        with suppress(Unreachable):
+            return re.sub(r"(?<=job )[0-9]{1,20}\b", lambda match: self.label(int(match[0])), text)
+        return text
 
     def call_each(self, method: Method[P, T], wishes: Sequence[P], then: Callable[[list[T]], None]) -> None:
         """As `for_each`, but sent together, so that they share a write to disk and a replanning."""
@@ -194,7 +204,12 @@ def _complete_job(ctx: click.Context, param: click.Parameter, typed: str) -> lis
     return []
 
 
-def job_argument(name: str, metavar: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.argument(
-        name, metavar=metavar, type=parsed(parse_job_id), shell_complete=_complete_job, **settings
-    )
+def id_or_name(text: str) -> int | str:
+    """A pod goes by NAMESPACE/NAME."""
+    return text if "/" in text else parse_job_id(text)
+
+
+def job_argument(
+    name: str, metavar: str, parse: Callable[[str], object] = parse_job_id, **settings: Any
+) -> Callable[[Command], Command]:
+    return click.argument(name, metavar=metavar, type=parsed(parse), shell_complete=_complete_job, **settings)

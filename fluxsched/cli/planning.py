@@ -10,7 +10,7 @@ import click
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.transport.users import user_id
-from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
+from fluxsched.cli.connection import Daemon, connected, id_or_name, job_argument, parsed
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
 from fluxsched.cli.timeline import LEGEND, draw_plan, fetch_plan
 from fluxsched.cli.times import clock, from_now, parse_time, span
@@ -27,12 +27,15 @@ _CAUSES = {
 
 
 @click.command()
-@job_argument("job_id", "JOB")
+@job_argument("job_id", "JOB", id_or_name)
 @json_option
 @connected
-def why(daemon: Daemon, job_id: int, as_json: bool) -> None:
-    """Say why a job waits, and what would start now."""
-    account = daemon.call(wire.WHY, wire.AnyJob(job_id))
+def why(daemon: Daemon, job_id: int | str, as_json: bool) -> None:
+    """Say why a job waits, and what would start now.
+
+    JOB is an id, or on Kubernetes a pod's NAMESPACE/NAME.
+    """
+    account = daemon.call(wire.WHY, wire.AnyJob(daemon.job_id(job_id)))
     if as_json:
         show_json(account)
     else:

@@ -162,10 +162,9 @@ class Daemon:
             overlay=load_overlay(config.topology, path.parent if path else Path.cwd()),
             journal=config.journal.enabled,
         )
-        record = job_manager._methods.record if job_manager.embedded else None  # type: ignore[attr-defined]
-        self.server.add(SchedulerMethods(scheduler, record).handlers())
+        self.server.add(SchedulerMethods(scheduler, job_manager).handlers())
         self.spawn(
-            scheduler.run(job_manager.connect, broker=job_manager.is_broker, replace=self.options.replace)
+            scheduler.run(job_manager.connect, broker=job_manager.is_broker, begin=job_manager.conversation)
         )
 
     def _not_the_manager(self, caller: Caller, params: object) -> None:

@@ -18,15 +18,20 @@ from fluxsched.core.model.orders import load_order
 from fluxsched.core.model.settings import Settings
 from fluxsched.daemon.logs import LogSettings
 from fluxsched.daemon.metrics.metrics_port import MetricsSettings
+from fluxsched.fluxion.options import FluxSettings
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.invisible import invisible_cause
 from fluxsched.formats.text import read_text
 from fluxsched.importers.overlay import TopologySettings, load_overlay
+from fluxsched.kubernetes.settings import KubernetesSettings
 from fluxsched.manager.settings import ManagerSettings
 
 VERSION = 1
-NEED_RESTART = ("topology", "api.access", "api.group", "api.listen", "api.key", "api.insecure", "journal")
+NEED_RESTART = (
+    *("topology", "kubernetes", "journal"),
+    *("api.access", "api.group", "api.listen", "api.key", "api.insecure"),
+)
 
 _LARGEST_FILE = 2**20
 _LARGEST_NUMBER = 2**53
@@ -69,6 +74,8 @@ class ConfigFile(Struct, frozen=True, forbid_unknown_fields=True):
     scheduler: Settings = field(default_factory=Settings)
     topology: TopologySettings = field(default_factory=TopologySettings)
     manager: ManagerSettings = field(default_factory=ManagerSettings)
+    flux: FluxSettings = field(default_factory=FluxSettings)
+    kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
     journal: JournalSettings = field(default_factory=JournalSettings)
     metrics: MetricsSettings = field(default_factory=MetricsSettings)

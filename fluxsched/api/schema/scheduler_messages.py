@@ -8,10 +8,25 @@ from fluxsched.api.schema.messages import AnyJobId, Done, Name, Nothing
 from fluxsched.api.schema.rpc import Method, Params, Result
 
 Limit = Annotated[int, Meta(ge=0, le=2**16)]
+IdStyle = Literal["decimal", "f58", "name"]
 
 
 class AnyJob(Params):
     id: AnyJobId
+
+
+class NamesWish(Params):
+    """Jobs by id, or by name: on Kubernetes a pod's NAMESPACE/NAME."""
+
+    ids: Annotated[list[AnyJobId], Meta(max_length=2**16)] = field(default_factory=list)
+    names: Annotated[list[str], Meta(max_length=2**16)] = field(default_factory=list)
+
+
+class JobNames(Result):
+    """How the job manager shows its jobs' ids. With the style `name`, the names of those jobs, by id."""
+
+    style: IdStyle
+    names: dict[int, str] = field(default_factory=dict)
 
 
 class NodeCounts(Result, omit_defaults=False):
@@ -210,6 +225,7 @@ class Status(Result, omit_defaults=False):
 
 
 WHY = Method("why", AnyJob, Why)
+NAMES = Method("names", NamesWish, JobNames)
 PLAN = Method("plan", PlanWish, Plan)
 GANGS = Method("gangs", Nothing, Gangs)
 GRAPH = Method("graph", GraphWish, Graph)

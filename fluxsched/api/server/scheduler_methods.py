@@ -38,30 +38,53 @@ class Scheduler(Protocol):
         """Returns whether what the event stored is on disk."""
 
 
+class JobManager(Protocol):
+    """What the job manager knows of its jobs and the scheduler does not."""
+
+    @property
+    def embedded(self) -> object: ...
+
+    @property
+    def id_style(self) -> wire.IdStyle: ...
+
+    def job_id(self, name: str) -> int: ...
+
+    def name_of(self, job_id: int) -> str: ...
+
+    async def outside_job(self, job_id: int) -> wire.Why | None: ...
+
+    def amend_why(self, why: wire.Why) -> wire.Why: ...
+
+
+def _unknown(job_id: int) -> ApiError:
+    return ApiError(
+        Code.NOT_FOUND, f"job {job_id} neither runs nor waits for resources: it has ended, or is held"
+    )
+
+
 class SchedulerMethods:
-    def __init__(self, scheduler: Scheduler, manager_record: Callable[[int], api.Job] | None = None) -> None:
-        """`manager_record` finds the jobs that only the embedded manager has, such as held ones."""
-        self._scheduler = scheduler
-        self._manager_record = manager_record
-        self._looking_ahead = asyncio.Lock()  # one copy of the board at a time
+    def __init__(self, scheduler: Scheduler, manager: JobManager) -> None:
+        self._scheduler, self._manager = scheduler, manager
+        self._looking_ahead = asyncio.Lock()  # one copy of the timeline at a time
 
     def handlers(self) -> Handlers:
         """Without an embedded manager, they include its reading methods."""
-        methods = wire.METHODS if self._manager_record else [*wire.METHODS, api.JOB, api.JOBS, api.RESOURCES]
+        methods = [*wire.METHODS, *(() if self._manager.embedded else (api.JOB, api.JOBS, api.RESOURCES))]
         return {method: getattr(self, method.name) for method in methods}
 
     @property
     def _core(self) -> Core:
         if (core := self._scheduler.core) is None:
-            raise ApiError(Code.WRONG_STATE, "the scheduler is not connected to its job manager; see its log")
+            raise ApiError(
+                Code.WRONG_STATE,
+                "the scheduler is not connected to its job manager, or is on standby; see its log",
+            )
         return core
 
     def _find(self, job_id: int) -> PendingJob | RunningJob:
         state = self._core.state
         if (job := state.waiting.get(job_id) or state.running.get(job_id)) is None:
-            raise ApiError(
-                Code.NOT_FOUND, f"job {job_id} neither runs nor waits for resources: it has ended, or is held"
-            )
+            raise _unknown(job_id)
         return job
 
     async def _in_slices(self, begin: Callable[[Core], Slices[T]]) -> T:
@@ -114,14 +137,23 @@ class SchedulerMethods:
         core = self._core
         return wire.Gangs([views.gang_record(core, gang, time.time()) for gang in core.gangs.all.values()])
 
-    async def why(self, caller: Caller, wish: wire.AnyJob) -> wire.Why:
-        return await self._in_slices(lambda core: self._why(core, wish.id))
+    def names(self, caller: Caller, wish: wire.NamesWish) -> wire.JobNames:
+        names = {job: name for job in wish.ids if (name := self._manager.name_of(job))}
+        names |= {self._manager.job_id(name): name for name in wish.names}
+        return wire.JobNames(self._manager.id_style, names)
 
-    def _why(self, core: Core, job_id: int) -> Slices[wire.Why]:
-        if self._manager_record and not (core.state.waiting.get(job_id) or job_id in core.state.running):
-            record = self._manager_record(job_id)
-            return wire.Why(job_id, record.state, record.reason_pending or record.note)
-        job = self._find(job_id)
+    async def why(self, caller: Caller, wish: wire.AnyJob) -> wire.Why:
+        job_id = wish.id
+        known = await self._in_slices(lambda core: self._why(core, job_id))
+        if known:
+            return self._manager.amend_why(known)
+        if outside := await self._manager.outside_job(job_id):
+            return outside
+        raise _unknown(job_id)
+
+    def _why(self, core: Core, job_id: int) -> Slices[wire.Why | None]:
+        if (job := core.state.waiting.get(job_id) or core.state.running.get(job_id)) is None:
+            return None
         if isinstance(job, RunningJob):
             pauses = core.preemption.pauses
             told = pauses.paused.get(job_id) or pauses.leaving.get(job_id)
@@ -157,7 +189,7 @@ class SchedulerMethods:
         ids += [job for job in core.state.borrowed if job not in timeline.allocations]  # wholly on lent cores
         rows = [views.planned_running(core, running[job]) for job in ids]
         for row in rows:
-            if row.state == "paused" and self._manager_record:  # its time limit stands still
+            if row.state == "paused" and self._manager.embedded:  # its time limit stands still
                 row.end = None
         return sorted(rows, key=lambda row: row.end or math.inf)[:limit]
 
@@ -201,7 +233,7 @@ class SchedulerMethods:
         return api.Done()
 
     def resume(self, caller: Caller, wish: wire.AnyJob) -> api.Done:
-        if self._find(wish.id).id not in self._core.preemption.pauses.paused:
-            raise ApiError(Code.WRONG_STATE, f"job {wish.id} is not paused")
-        self._scheduler.tell(events.Resume(wish.id))
+        if (job_id := self._find(wish.id).id) not in self._core.preemption.pauses.paused:
+            raise ApiError(Code.WRONG_STATE, f"job {job_id} is not paused")
+        self._scheduler.tell(events.Resume(job_id))
         return api.Done()

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fluxsched.api.schema.rpc import ApiError, Code
-from fluxsched.api.schema.scheduler_messages import Why
+from fluxsched.api.schema.scheduler_messages import IdStyle, Why
 from fluxsched.api.server.server import Server
 from fluxsched.api.transport.security import Security
 from fluxsched.core.model.settings import Settings
@@ -42,6 +42,12 @@ class JobManager:
     is_broker = False  # a broker that never answered has the wrong address; others may come at any time
     embedded: "ManagerService | None" = None
 
+    @property
+    def id_style(self) -> IdStyle:
+        if type(self).name_of is not JobManager.name_of:
+            return "name"
+        return "decimal" if self.embedded else "f58"
+
     def __init__(self, daemon: Assembly) -> None:
         self.daemon = daemon
 
@@ -76,3 +82,7 @@ class JobManager:
     async def outside_job(self, job_id: int) -> Why | None:
         """The answer to `why` for a job that the scheduler does not know, such as one that is held."""
         return None
+
+    def amend_why(self, why: Why) -> Why:
+        """Adds what only the job manager knows to the scheduler's answer."""
+        return why

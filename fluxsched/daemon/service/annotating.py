@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 
+import structlog
+
 from fluxsched.core.engine.core import Core
 from fluxsched.core.queries.annotations import Annotation, Annotator
 
@@ -13,6 +15,9 @@ _REFRESH = 30.0  # estimates move with the clock alone, as when a job is overdue
 _REST_WHEN_BUSY, _REST_WHEN_QUIET = 20, 1  # times the CPU time of the last pass
 _NOTES_A_SECOND = 1000  # past the first jobs
 _SLICE = 0.0002
+_REST_AFTER_FAULT = 5.0  # so that a fault that repeats does not flood the log
+
+log = structlog.get_logger()
 
 
 class Annotating:
@@ -30,13 +35,17 @@ class Annotating:
     async def _pass(self, work: Iterator[list[Annotation]], pace: float) -> float:
         """Returns the time that it worked."""
         worked, began = 0.0, time.perf_counter()
-        for notes in work:
-            if notes:
-                self._send(notes)
-            if (spent := time.perf_counter() - began) > _SLICE or (notes and pace):
-                worked += spent
-                await asyncio.sleep(len(notes) * pace)
-                began = time.perf_counter()
+        try:
+            for notes in work:
+                if notes:
+                    self._send(notes)
+                if (spent := time.perf_counter() - began) > _SLICE or (notes and pace):
+                    worked += spent
+                    await asyncio.sleep(len(notes) * pace)
+                    began = time.perf_counter()
+        except Exception:  # a query only reads, so the scheduler's state is sound
+            log.exception("cannot work out estimates and reasons; scheduling goes on")
+            await asyncio.sleep(_REST_AFTER_FAULT)
         return worked
 
     async def keep_front(self) -> None:

@@ -20,7 +20,7 @@ from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.formats.topology import Topology
 from fluxsched.journal.recorded import RecordedCore
-from fluxsched.protocol.conversation import Conversation, ShutDown
+from fluxsched.protocol.conversation import Conversation, Host, ShutDown
 from fluxsched.protocol.link import Link, LinkLost
 from fluxsched.protocol.services import Taken
 
@@ -107,14 +107,19 @@ class SchedulerService:
             self._recorded.flush()
 
     async def run(
-        self, connect: Callable[[], Awaitable[Link]], *, broker: bool = False, replace: bool = False
+        self,
+        connect: Callable[[], Awaitable[Link]],
+        *,
+        broker: bool = False,
+        begin: Callable[[Host], Conversation] | None = None,
     ) -> None:
-        """Until the job manager shuts down. Cancel it to stop."""
+        """Until the job manager shuts down. Cancel it to stop. `begin` makes each conversation."""
         delay, began, has_talked = _FIRST_DELAY, time.monotonic(), False
         try:
             while True:
                 try:
-                    await self._converse(await connect(), broker, replace)
+                    link = await connect()
+                    await self._converse(link, begin(self) if begin else Conversation(self, broker))
                 except (LinkLost, Taken, ShutDown) as fault:
                     conversation, self.conversation = self.conversation, None
                     has_talked = has_talked or (conversation is not None and not isinstance(fault, Taken))
@@ -135,8 +140,8 @@ class SchedulerService:
         finally:
             self._notes.close()
 
-    async def _converse(self, link: Link, broker: bool, replace: bool) -> None:
-        self.conversation = Conversation(self, broker, replace)
+    async def _converse(self, link: Link, conversation: Conversation) -> None:
+        self.conversation = conversation
         self._session = Session(self.conversation, link, self.ready.set, self.flush_journal, self.on_turn)
         try:
             await self._session.run()

@@ -3,7 +3,6 @@
 import json
 import sqlite3
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import structlog
 
 from fluxsched.core.model.decisions import Remember
 from fluxsched.formats.errors import FluxschedError
+from fluxsched.manager.transactions import transaction
 
 FILE_NAME = "scheduler.sqlite"
 VERSION = 1
@@ -57,23 +57,28 @@ class StateStore:
     def load(self) -> dict[str, Any]:
         return dict(self._known)
 
-    def save(self, notes: Iterable[Remember]) -> bool:
+    def stage(self, notes: Iterable[Remember]) -> None:
         for note in notes:
             self._unwritten[note.key] = note.value
             if note.value is None:
                 self._known.pop(note.key, None)
             else:
                 self._known[note.key] = note.value
+
+    def save(self, notes: Iterable[Remember] = ()) -> bool:
+        """After a failure a restart finds none of these notes, unless a later save succeeds."""
+        self.stage(notes)
+        if not self._unwritten:
+            return True
         try:
-            with self._open() as db:
+            with transaction(db := self._open()):
                 for key, value in self._unwritten.items():
                     if value is None:
                         db.execute("DELETE FROM notes WHERE key = ?", (json.dumps(key),))
                     else:
                         db.execute("REPLACE INTO notes VALUES (?, ?)", (json.dumps(key), json.dumps(value)))
         except sqlite3.Error as fault:
-            with suppress(OSError):  # the log may be on the same full disk
-                log.error("cannot store the scheduler's notes", file=str(self._path), why=str(fault))
+            log.error("cannot store the scheduler's notes", file=str(self._path), why=str(fault))
             return False
         self._unwritten.clear()
         return True
