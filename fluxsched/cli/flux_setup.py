@@ -1,5 +1,6 @@
 """Installs the start-up task, with which Flux instances come up with this scheduler."""
 
+import json
 import os
 import re
 import shlex
@@ -15,6 +16,8 @@ from fluxsched.formats.errors import FluxschedError, quoted
 
 _TASK = "rc1.d/fluxsched.py"
 _SEARCH_PATH = "FLUX_MODPROBE_PATH_APPEND"
+_SYSTEM_FOLDER = Path("/etc/fluxsched/modprobe")
+_SYSTEM_STATE = Path("/var/lib/flux/fluxsched")  # in the state directory of Flux's own unit
 _PATH = click.Path(path_type=Path)
 
 
@@ -34,6 +37,19 @@ def _write_task(folder: Path, setup: object) -> None:
         raise FluxschedError(f"cannot write {task}: {fault.strerror}; name another folder") from None
 
 
+def _exports(folder: Path) -> str:
+    searched = os.environ.get(_SEARCH_PATH, "").split(":")
+    others = [each for each in searched if each and not os.path.exists(os.path.join(each, _TASK))]
+    search_path = shlex.quote(":".join([*others, str(folder)]))
+    return f"export FLUX_SCHED_MODULE=none\nexport {_SEARCH_PATH}={search_path}"
+
+
+def _drop_in(folder: Path) -> str:
+    """systemd reads C's escapes between quotes, as JSON writes them, and expands `%`."""
+    assignment = json.dumps(f"{_SEARCH_PATH}={folder}", ensure_ascii=False).replace("%", "%%")
+    return f"[Service]\nEnvironment=FLUX_SCHED_MODULE=none\nEnvironment={assignment}"
+
+
 @click.command()
 @click.argument("folder", type=_PATH, required=False)
 @click.option("--config", type=_PATH, metavar="FILE", help="TOML settings. Nested instances use [scheduler].")
@@ -44,8 +60,13 @@ def _write_task(folder: Path, setup: object) -> None:
     metavar="DIR",
     help="For the outermost instance, so that its reservations outlive it. [default: in its rundir]",
 )
+@click.option(
+    "--system",
+    is_flag=True,
+    help=f"Print a drop-in for flux.service instead. [FOLDER: {_SYSTEM_FOLDER}; DIR: {_SYSTEM_STATE}]",
+)
 def flux_setup(
-    folder: Path | None, config: Path | None, policy: PolicyName | None, state_dir: Path | None
+    folder: Path | None, config: Path | None, policy: PolicyName | None, state_dir: Path | None, system: bool
 ) -> None:
     """Make new Flux instances start with this scheduler.
 
@@ -56,6 +77,8 @@ def flux_setup(
     """
     from fluxsched.daemon.instance import VERSION, Setup, check_config
 
+    if system:
+        folder, state_dir = folder or _SYSTEM_FOLDER, state_dir or _SYSTEM_STATE
     data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
     folder = (folder or data / "fluxsched/modprobe").absolute()
     if ":" in str(folder):
@@ -64,7 +87,4 @@ def flux_setup(
         check_config(config)
     config_path, state_path = (str(each.absolute()) if each else None for each in (config, state_dir))
     _write_task(folder, Setup(VERSION, config_path, policy, state_path))
-    searched = os.environ.get(_SEARCH_PATH, "").split(":")
-    others = [each for each in searched if each and not os.path.exists(os.path.join(each, _TASK))]
-    search_path = shlex.quote(":".join([*others, str(folder)]))
-    click.echo(os.fsencode(f"export FLUX_SCHED_MODULE=none\nexport {_SEARCH_PATH}={search_path}"))
+    click.echo(os.fsencode(_drop_in(folder) if system else _exports(folder)))

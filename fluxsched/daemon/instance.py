@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from fluxsched.api.transport.locations import default_state_dir
 from fluxsched.core.model.settings import PolicyName
+from fluxsched.daemon.revival import revived_if_killed
 from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
 from fluxsched.daemon.state_dir import locked
 from fluxsched.formats.errors import FluxschedError
@@ -73,16 +74,26 @@ def _scheduler_table(config: Path, state_dir: Path) -> Path:
     """The rest of the file is about the outer instance's hardware and ports."""
     from fluxsched.daemon.config import load_config
 
-    settings = msgspec.structs.asdict(load_config(config).scheduler)
-    path = state_dir / "config.toml"
+    outer, path = load_config(config), state_dir / "config.toml"
+    lines = [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+        for key, value in msgspec.structs.asdict(outer.scheduler).items()
+        if f"scheduler.{key}" in outer.given
+    ]
     with locked(state_dir):
-        path.write_text("[scheduler]\n" + "".join(f"{key} = {value!r}\n" for key, value in settings.items()))
+        path.write_text("[scheduler]\n" + "".join(lines))
     return path
 
 
 def _serve(instance: _Instance) -> None:
     if sys.platform == "linux":  # a broker that has died already is found out by the first connection
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a stop during the start is no death either
+    with revived_if_killed(instance.uri):
+        _run(instance)
+
+
+def _run(instance: _Instance) -> None:
     from fluxsched.daemon.app import Options, run_daemon
     from fluxsched.daemon.service.scheduler import CoreFailed
 

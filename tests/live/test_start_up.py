@@ -94,11 +94,29 @@ def test_jobs_do_not_inherit_the_variable_that_would_leave_them_without_a_schedu
     assert done.stdout.strip() == "scheduled", done.stderr
 
 
+def test_a_system_instance_gets_a_drop_in_and_a_state_directory_that_outlives_it(tmp_path):
+    done = attempt_setup("--system", tmp_path / "100% ours")
+    assert done.stdout.splitlines() == [
+        "[Service]",
+        "Environment=FLUX_SCHED_MODULE=none",
+        f'Environment="FLUX_MODPROBE_PATH_APPEND={tmp_path}/100%% ours"',
+    ]
+    assert "/var/lib/flux/fluxsched" in (tmp_path / "100% ours/rc1.d/fluxsched.py").read_text()
+
+
 @needs_flux
-def test_the_daemon_dies_with_a_broker_that_is_killed(tmp_path):
+def test_a_killed_daemon_comes_back_but_dies_with_a_broker_that_is_killed(tmp_path):
     with Instance(environment=exports(tmp_path, "--policy", "fcfs")) as flux:
-        until(lambda: '"policy": "fcfs"' in flux("dmesg"))
-        pid = int((flux.state / "lock").read_text())
+
+        def daemon(starts):
+            until(lambda: flux("dmesg").count('"policy": "fcfs"') == starts)
+            return int((flux.state / "lock").read_text())
+
+        os.kill(daemon(1), signal.SIGKILL)
+        daemon(2)
+        flux("sproc kill 9 fluxsched")
+        pid = daemon(3)
+        flux.run("-n1")
         os.kill(int(flux("getattr broker.pid")), signal.SIGKILL)
         until(lambda: not is_alive(pid))
 
