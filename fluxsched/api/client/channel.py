@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 
 from fluxsched.api.schema.messages import EVENT, Event
 from fluxsched.api.schema.rpc import MAX_LINE, ApiError, Code, Unreachable, decoder, encode
-from fluxsched.api.transport.locations import short_path
+from fluxsched.api.transport.locations import other_host, short_path
 from fluxsched.api.transport.security import Security
 from fluxsched.formats.errors import FormatError, quoted
 
@@ -122,6 +122,11 @@ async def open_socket(path: Path) -> _Transport:
             f"you may not use {path}: its owner can open it with `access` under [api]"
         ) from None
     except OSError:
+        if host := other_host(path.parent):
+            raise Unreachable(
+                f"the daemon of {path.parent} runs on {quoted(host)}: "
+                "go there, or start one here with `fluxsched serve`"
+            ) from None
         raise Unreachable(
             f"no daemon is listening on {path}: start one with `fluxsched serve`, or give its --state-dir"
         ) from None

@@ -1,6 +1,7 @@
 """Where a daemon keeps its state, and where clients find it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 SOCKET_NAME = "socket"
@@ -12,7 +13,25 @@ def default_state_dir(flux_uri: str | None = None) -> Path:
         return Path(chosen)
     if flux_uri and flux_uri.startswith("local://"):
         return Path(flux_uri.removeprefix("local://")).parent / "fluxsched"
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fluxsched"
+    shared = state_home() / "fluxsched"
+    return own if (own := host_state_dir(shared)).exists() else shared
+
+
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+
+
+def host_state_dir(shared: Path) -> Path:
+    """For a host that shares its home folder with another, whose daemon has the usual directory."""
+    return shared.with_name(f"{shared.name}-{os.uname().nodename}")
+
+
+def other_host(state_dir: Path) -> str:
+    """The host whose daemon last locked this directory, unless it is this one."""
+    with suppress(OSError, ValueError):
+        _, host = (state_dir / "lock").read_text().split()
+        return "" if host == os.uname().nodename else host
+    return ""
 
 
 def find_socket(place: str | os.PathLike[str] | None = None) -> Path:
