@@ -1,6 +1,6 @@
 """The core: it takes events, each with its time, and returns decisions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from fluxsched.core.engine.invariants import check_invariants
 from fluxsched.core.engine.lifecycle import Lifecycle
 from fluxsched.core.engine.snapshot import Snapshot, load_snapshot, take_snapshot
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.jobs.state import SchedulerState
+from fluxsched.core.jobs.state import JobTable, PendingJob, RunningJob, SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.model import events
@@ -18,9 +18,11 @@ from fluxsched.core.model.decisions import Decision, Refused, Remember
 from fluxsched.core.model.events import Event, Inventory
 from fluxsched.core.model.orders import load_order
 from fluxsched.core.model.settings import Settings
+from fluxsched.core.model.slices import Slices
 from fluxsched.core.pending.job_class import QueueEntry
 from fluxsched.core.policies.swift import Swift
 from fluxsched.core.resources.cluster import Cluster
+from fluxsched.core.timeline.calendar import Reservation
 from fluxsched.formats.errors import FluxschedError, quoted
 
 _TURN_STEPS = 1500  # a step is a few microseconds
@@ -44,6 +46,30 @@ class Core:
         self._changes = Changes(self._jobs)
         self.gangs, self.preemption = self._jobs.gangs, self._jobs.preemption
         self.epoch += 1
+
+    @property
+    def settings(self) -> Settings:
+        return self.state.settings
+
+    @property
+    def running(self) -> Mapping[int, RunningJob]:
+        return self.state.running
+
+    @property
+    def waiting(self) -> JobTable:
+        return self.state.waiting
+
+    @property
+    def undelivered(self) -> Sequence[Decision]:
+        """What the next `decide` will return first."""
+        return self.state.out
+
+    @property
+    def reservations(self) -> Mapping[str, Reservation]:
+        return self.state.timeline.calendar.reservations
+
+    def job(self, job_id: int) -> PendingJob | RunningJob | None:
+        return self.state.running.get(job_id) or self.state.waiting.get(job_id)
 
     def apply(self, event: Event, now: float) -> None:
         """Raises Refused, with the state unchanged, for an event that cannot be taken."""
@@ -187,6 +213,10 @@ class Core:
         self._restored, self._hold_until = list(snapshot.restored), snapshot.hold_until
         load_snapshot(snapshot, self._jobs)
         self.wake_at = snapshot.now
+
+    def check_in_slices(self) -> Slices[None]:
+        self.check()
+        yield
 
     def check(self) -> None:
         """Raises BrokenBooks unless the invariants hold. It visits every job."""

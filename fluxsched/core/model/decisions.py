@@ -9,7 +9,7 @@ from fluxsched.formats.errors import FluxschedError
 
 
 class Refused(FluxschedError):
-    """An event that the core did not take. Its books are unchanged."""
+    """An event that the core did not take. Its state is unchanged."""
 
 
 class _Decision(Struct, tag=True, array_like=True, gc=False):

@@ -8,7 +8,7 @@ from pyroaring import BitMap
 from fluxsched.core.model.settings import Settings
 from fluxsched.formats.request import Ask
 from fluxsched.formats.resource_set import Entry, ResourceSet
-from fluxsched.formats.topology import Topology
+from fluxsched.formats.topology import Device, Topology
 
 
 class _Event(Struct, tag=True, array_like=True, gc=False):
@@ -24,6 +24,7 @@ class Inventory(_Event):
     up: BitMap
     expiration: float = 0.0
     topology: Topology = field(default_factory=Topology)
+    growing: bool = False  # nodes can join, so a job that fits none waits and is not denied
 
     @classmethod
     def of(
@@ -50,6 +51,23 @@ class Update(_Event):
     expiration: float | None = None
 
 
+class AddNodes(_Event):
+    """These nodes join, or replace the nodes of the same ranks. Its `up` are those of them to bring up."""
+
+    inventory: Inventory
+
+
+class Drain(_Event):
+    """Take devices out of service. A job that has one keeps it until it ends."""
+
+    devices: tuple[Device, ...]
+    reason: str = ""  # empty: a device that is drained already keeps its reason
+
+
+class Undrain(_Event):
+    devices: tuple[Device, ...]
+
+
 class Submit(_Event):
     id: int
     ask: Ask
@@ -59,7 +77,10 @@ class Submit(_Event):
 
 
 class Restore(_Event):
-    """A job that already holds `entries`. `ask` is None where its jobspec could not be read."""
+    """A job that already holds `entries`. `ask` is None where its jobspec could not be read.
+
+    After the Recall it takes effect at once, in place of any running job with that id.
+    """
 
     id: int
     ask: Ask | None
@@ -69,6 +90,7 @@ class Restore(_Event):
     entries: list[Entry]
     start: float
     expiration: float
+    devices: tuple[Device, ...] = ()
 
 
 class Recall(_Event):
@@ -95,6 +117,13 @@ class Expire(_Event):
 
     id: int
     expiration: float
+    clamp: bool = False  # a reservation in its way cuts it short, and does not refuse it
+
+
+class Ending(_Event):
+    """A job's work is over, and it will free its resources soon, as in Flux's housekeeping."""
+
+    id: int
 
 
 class Reserve(_Event):
@@ -106,6 +135,7 @@ class Reserve(_Event):
     ranks: BitMap | None = None
     count: int = 0
     users: tuple[int, ...] = ()
+    force: bool = False  # even over running jobs, which run on
 
 
 class Unreserve(_Event):
@@ -138,5 +168,5 @@ class Configure(_Event):
 
 Event = (
     Update | Submit | Restore | Recall | Cancel | Prioritize | Free | Expire
-    | Reserve | Unreserve | Pause | Resume | Signalled | Configure
+    | Reserve | Unreserve | Pause | Resume | Signalled | Configure | AddNodes | Drain | Undrain | Ending
 )  # fmt: skip

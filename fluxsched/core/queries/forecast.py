@@ -4,9 +4,8 @@ All of this only reads. It is written as generators that yield after each small 
 daemon can put grants first. They work from a copy, which the state may meanwhile leave behind.
 """
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from math import inf
-from typing import TypeVar
 
 from msgspec import Struct
 from pyroaring import BitMap
@@ -17,13 +16,12 @@ from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.model.placement import Placement
+from fluxsched.core.model.slices import Slices as Slices
+from fluxsched.core.model.slices import finish as finish
 from fluxsched.core.pending.job_class import FOREVER, QueueEntry, SortKey
 from fluxsched.core.policies.planner import Planner
 from fluxsched.core.preemption.victims import Victim
 from fluxsched.core.timeline.witness import PlannedStart
-
-T = TypeVar("T")
-Slices = Generator[None, None, T]
 
 _SLICE_STEPS = 40
 _SLICE_GROUPS = 32
@@ -34,16 +32,6 @@ class Start(Struct, gc=False):
     time: float
     placement: Placement
     victims: frozenset[int] = frozenset()
-
-
-def finish(work: Slices[T]) -> T:
-    """Do all the slices at once."""
-    while True:
-        try:
-            next(work)
-        except StopIteration as done:
-            result: T = done.value
-            return result
 
 
 def fork(state: SchedulerState, keys: Iterable[SortKey]) -> Slices[Planner]:

@@ -43,7 +43,7 @@ class Timeline:
     def hold(self, allocation: Allocation, unit_count: UnitCount) -> None:
         _, holder, placement = allocation
         if unit_count[0] is None and not placement.shares:
-            unit_count = (WHOLE_NODE, len(placement.whole))
+            unit_count = UnitCount(WHOLE_NODE, len(placement.whole))
         self.view.take(placement)
         insort(self.by_end, allocation)
         self.allocations[holder], self.unit_counts[holder] = allocation, unit_count
