@@ -121,6 +121,13 @@ class Clients:
             job.has_holder = job.record.id % 17 != 0
         return jobs
 
+    def fill(self, manager, depth):
+        """A deep queue, which is then kept deep."""
+        self.most_jobs = depth
+        for _ in range(depth):
+            with suppress(ApiError):
+                self.submit(manager)
+
     def flood(self, manager):
         """Many submits at once, most of which are cancelled while they cross their verdicts."""
         known = set(manager.books.jobs)

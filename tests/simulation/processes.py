@@ -5,7 +5,6 @@ from math import inf
 
 from fluxsched.core.engine.core import Core
 from fluxsched.core.model.decisions import Refused, Remember
-from fluxsched.core.queries.annotations import Annotator
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.manager.manager import Manager
 from fluxsched.manager.peer import Peer
@@ -13,6 +12,9 @@ from fluxsched.manager.scaling import replace_lost
 from fluxsched.manager.store import FILE_NAME, Store
 from fluxsched.protocol.conversation import Conversation
 from tests.simulation.checker import Exchange, require
+from tests.simulation.queries import Queries
+
+_MOST_BUSY_TURNS = 500  # in a row, with no news and no decision
 
 
 class Alarm:
@@ -24,7 +26,7 @@ class Alarm:
     def set(self, at):
         if at < self.at:
             self.at = at
-            self.world.after(max(0.0, at - self.world.now) + 1e-4, self._due, at)
+            self.world.after(max(0.0, at - self.world.now) + 1e-4 + self.world.lag() / 10, self._due, at)
 
     def _due(self, at):
         if at == self.at:
@@ -41,6 +43,8 @@ class SchedulerProcess:
         self.alarm = Alarm(world, self.turn)
         self.disk, self.unwritten = {}, {}
         self.disk_full = False
+        self.queries = Queries(world, self)
+        self.busy_turns = 0
 
     @property
     def core(self):
@@ -52,6 +56,7 @@ class SchedulerProcess:
         self._send()
 
     def disconnect(self):
+        self.queries.forget()
         if self.journal and self.conversation.core:
             self.conversation.core.close()
         self.conversation = None
@@ -76,8 +81,10 @@ class SchedulerProcess:
     def decided(self, decisions):
         self.world.seen.update(type(each).__name__ for each in decisions)
         self.exchange.decided(decisions)
+        self.busy_turns = 0
 
     def receive(self, messages):
+        self.busy_turns = 0
         self.exchange.delivered(messages)
         self.conversation.receive(messages, self.world.now)
         self.turn()
@@ -87,6 +94,9 @@ class SchedulerProcess:
             self.conversation.turn(self.world.now)
             self._send()
             self.alarm.set(self.conversation.wake_at)
+            self.busy_turns = self.busy_turns + 1 if self.conversation.wake_at <= self.world.now else 0
+            self.world.seen["slice of deciding"] += self.busy_turns > 0
+            require(self.busy_turns < _MOST_BUSY_TURNS, "the scheduler spins: it never finishes deciding")
 
     def _send(self):
         messages = self.conversation.take()
@@ -102,14 +112,13 @@ class SchedulerProcess:
         except Refused:
             return False
         notes = [each for each in self.core.state.out if isinstance(each, Remember)]
+        self.busy_turns = 0
         self.alarm.set(self.world.now)
         return not notes or self.remember(notes)
 
-    def annotate(self):
-        if self.core:
-            for notes in Annotator(self.core).front(self.world.now):
-                self.conversation.annotate(notes)
-            self._send()
+    def annotate(self, notes):
+        self.conversation.annotate(notes)
+        self._send()
 
     def snapshot(self):
         if core := self.core:

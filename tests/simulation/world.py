@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from pyroaring import BitMap
 from structlog.testing import capture_logs
 
+from fluxsched.api.server import scheduler_methods
+from fluxsched.core.engine import core as engine
 from fluxsched.core.model import events
 from fluxsched.core.model.settings import POLICIES, Settings
 from fluxsched.formats.resource_set import parse_resource_set
@@ -27,9 +29,12 @@ from tests.simulation.checker import Holdings, Violation, require
 from tests.simulation.clients import USERS, Clients, jobspec
 from tests.simulation.link import Pipe
 from tests.simulation.processes import ManagerProcess, SchedulerProcess
+from tests.simulation.queries import Clock
 
 _EPOCH = 1_700_000_000.0
 _STORM_EVENTS = 4000
+_DEEP_EVERY = 11  # seeds; prime to the number of policies, so that each has its deep runs
+_DEEP_QUEUE = 300
 _PATIENCE = 50_000  # events in the calm without a change to any job
 _UNCAPPED_USER = 9
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -40,9 +45,12 @@ def simulate(seed):
     with (
         tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder,
         patch.multiple(recorded, LEAST_SEGMENT=4000, GROWTH=1),
+        patch.object(scheduler_methods, "time", Clock()) as clock,
+        # Short turns give a queue of any depth many slices.
+        patch.object(engine, "_TURN_STEPS", random.Random(seed).choice([60, 300, engine._TURN_STEPS])),
         capture_logs() as logs,
     ):
-        world = World(seed, Path(folder))
+        clock.world = world = World(seed, Path(folder))
         with closing(world.manager.store):
             world.run()
     # Beside Flux a free may be learnt twice: from the second hello, and from its own request.
@@ -60,6 +68,8 @@ class World:
         self.seen = Counter()
         self._agenda, self._order = [], count()
         self._slowness = chance.choice([0.001, 0.01, 0.2])
+        self.deep = seed % _DEEP_EVERY == _DEEP_EVERY - 1
+        self._storm_events = _STORM_EVENTS * (1 + self.deep)
         self.nodes = chance.choice([4, 6, 12])
         self.topology = _racks(self.nodes) if chance.random() < 0.3 else Topology()
         caps = chance.choice([{}, {}, {"gpu": 4}, {"core": 12, "gpu": 4}])
@@ -74,7 +84,8 @@ class World:
         self.manager = ManagerProcess(self, _machine(self.nodes), settings, folder)
         journal = folder / "journal" if seed % 7 == 0 else None
         policy = POLICIES[seed % len(POLICIES)]
-        self.scheduler = SchedulerProcess(self, Settings(policy, plan_depth=chance.choice([4, 30])), journal)
+        plan_depth = _DEEP_QUEUE if self.deep else chance.choice([4, 30])
+        self.scheduler = SchedulerProcess(self, Settings(policy, plan_depth=plan_depth), journal)
         self.to_manager = self.to_scheduler = None
         self.seen[policy] += 1
 
@@ -98,6 +109,9 @@ class World:
     def run(self):
         self._connect()
         call, clients = self.clients.call, self.clients
+        if self.deep:
+            self.seen["deep queue"] += 1
+            call(clients.fill, _DEEP_QUEUE)
         requests = {
             lambda: call(clients.submit): 100,
             lambda: call(clients.meddle): 20,
@@ -105,7 +119,7 @@ class World:
             lambda: call(clients.flood): 0.3,
             self._pause_by_hand: 3,
             self._reserve: 2,
-            self.scheduler.annotate: 2,
+            self.scheduler.queries.ask: 12,
             self.scheduler.snapshot: 3,
             self._configure: 0.3,
         }
@@ -113,12 +127,12 @@ class World:
         faults += [self._fill_disk, self._lose_notes, self._fail_commits, lambda: call(self._outage)]
         weights = requests | {fault: self.chance.choice([0, 0.3, 1, 3]) for fault in faults}
         self._storm(list(weights), list(weights.values()), self.nodes * self.chance.choice([0.03, 0.1, 0.3]))
-        while self.events < _STORM_EVENTS:
+        while self.events < self._storm_events:
             self._step()
         self._calm()
 
     def _storm(self, actions, weights, rate):
-        if self.events < _STORM_EVENTS:
+        if self.events < self._storm_events:
             self.chance.choices(actions, weights)[0]()
             # Half of the time the next comes at once, so that faults fall in the midst of an exchange.
             gap = 4 * self.lag() if self.chance.random() < 0.5 else self.chance.expovariate(rate / 2)
@@ -231,6 +245,10 @@ class World:
         for key, note in self.scheduler.recall().items():
             if key.startswith("pause/") and note["by_hand"]:
                 self.scheduler.tell(events.Resume(int(key.removeprefix("pause/"))))
+        if self.deep:  # to run them all would take long, and show no more
+            while self.scheduler.busy_turns:
+                self._step_patiently()
+            self.clients.cancel(list(self.clients.heard)[30:])
         self._run_dry()
         self._check_nothing_is_left()
         if self.scheduler.journal:
