@@ -133,7 +133,7 @@ def read_request_terms(sched: Table) -> RequestTerms:
 
 def _read_counts(table: Table) -> tuple[tuple[str, int], ...]:
     if len(table.values) > MAX_COUNTS or any(len(name) > MAX_NAME for name in table.values):
-        raise FormatError(f"sched.counts has at most {MAX_COUNTS} names, of at most {MAX_NAME} characters")
+        raise FormatError(f"{table.path} has at most {MAX_COUNTS} names, of at most {MAX_NAME} characters")
     amounts = ((name, table.number(name, 0, MAX_COUNT)) for name in sorted(table.values))
     return tuple((name, amount) for name, amount in amounts if amount)
 
@@ -154,9 +154,13 @@ def read_gang(sched: Table) -> tuple[GangTerms | None, str]:
         raise FormatError("sched.gang.min is missing: say how many members must start together")
     if roles and all(each.max is not None for each in roles) and sum(each.max or 0 for each in roles) < least:
         raise FormatError(f"sched.gang.min is {least}, more than the gang's roles allow")
-    floor = gang.table("floor", "cores", "gpus", "memory")
+    floor = gang.table("floor", "cores", "gpus", "memory", "millicores", "counts")
     totals = Floor(
-        floor.number("cores", 0, 2**40) or 0, floor.number("gpus", 0, 2**40) or 0, floor.memory("memory")
+        floor.number("cores", 0, 2**40) or 0,
+        floor.number("gpus", 0, 2**40) or 0,
+        floor.memory("memory"),
+        floor.number("millicores", 0, 2**50) or 0,
+        _read_counts(floor.table("counts")),
     )
     timeout = gang.seconds("timeout", 60)
     timeout = 0.0 if math.isinf(timeout) else timeout

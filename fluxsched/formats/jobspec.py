@@ -128,9 +128,7 @@ def _request(resources: bytes, constraints: bytes, terms: RequestTerms) -> Reque
         if any(gpu.exclusive for gpu in gpus):
             raise FormatError("an exclusive gpu cannot be shared by sched.gpu_share or sched.gpu_memory")
     elif any(gpu.exclusive is False for gpu in gpus):
-        raise FormatError(
-            "a gpu that is not exclusive needs a sched.gpu_share or sched.gpu_memory"
-        )
+        raise FormatError("a gpu that is not exclusive needs a sched.gpu_share or sched.gpu_memory")
     constraint = msgspec.json.decode(constraints)
     return Request(vertices, None if constraint in (None, {}) else parse_constraint(constraint), *terms[1:])
 

@@ -58,6 +58,8 @@ class Floor(Struct, frozen=True, array_like=True):
     cores: int = 0
     gpus: int = 0
     memory: int = 0  # MiB
+    millicores: int = 0  # beyond `cores`
+    counts: tuple[tuple[str, int], ...] = ()  # of nodes, groups or the cluster, sorted by name
 
 
 class GangTerms(Struct, frozen=True, array_like=True):

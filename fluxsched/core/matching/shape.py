@@ -17,6 +17,7 @@ from fluxsched.core.model.unit_count import UNCOUNTED, WHOLE_NODE, UnitCount
 from fluxsched.core.resources.cluster import Cluster, union
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.resources.topology_level import TopologyLevel
+from fluxsched.formats.constraint import Constraint
 from fluxsched.formats.count import Count
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.request import Request, Vertex
@@ -31,6 +32,7 @@ class Shape:
         self.cluster = cluster
         self.steps = steps
         self.reserved_for = reserved_for  # the user, where an advance reservation names them
+        self.queue = ""
         self.matching = NO_RANKS  # the nodes that meet its constraints
         self.eligible = NO_RANKS  # those of them that are large enough
         self.needs: list[AnyNeed] = []
@@ -99,13 +101,15 @@ class ShapeScope(Struct, frozen=True, cache_hash=True):
     inside: FrozenBitMap | None = None  # its gang's group
     near: FrozenBitMap | None = None  # its siblings' groups
     exclusive: bool = False  # every node that it gets is whole
+    queue: str = ""
+    among: Constraint | None = None  # the queue's nodes
 
 
 class JobShape(Shape):
     def __init__(self, cluster: Cluster, steps: int, request: Request, scope: ShapeScope) -> None:
         super().__init__(cluster, steps, scope.reserved_for)
         self.request = request
-        self.scope = scope
+        self.scope, self.queue = scope, scope.queue
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
         self.within: TopologyLevel | None = None
@@ -115,8 +119,8 @@ class JobShape(Shape):
     def resolve(self) -> None:
         cluster, request = self.cluster, self.request
         self.matching = cluster.present
-        if request.constraint:
-            self.matching = request.constraint.select(self.matching, cluster.properties, cluster.hosts)
+        for constraint in filter(None, (self.scope.among, request.constraint)):
+            self.matching = constraint.select(self.matching, cluster.properties, cluster.hosts)
         if self.scope.inside is not None:
             self.matching = self.matching & BitMap(self.scope.inside)
         try:
