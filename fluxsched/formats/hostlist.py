@@ -5,7 +5,7 @@ by itself, and mean n01 and n5. What this module writes reads the same to all of
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -140,28 +140,28 @@ class HostMap:
     """The host name of each execution target: RFC 20's nodelist, matched to its sorted ranks."""
 
     def __init__(self, ranks: AbstractBitMap, nodelist: Iterable[str]) -> None:
-        host_runs: list[HostRun] = []
-        size = 0
-        for text in nodelist:
-            parsed = parse_hostlist(text)
-            host_runs += parsed
-            size += sum(run.size for run in parsed)
-        if size != len(ranks):
-            raise FormatError(f"nodelist names {size} hosts, but R_lite has {len(ranks)} ranks")
-        # Cut the runs so that within each, rank and number rise together.
-        self._starts: list[int] = []
-        self._runs: list[HostRun] = []
-        host_runs.reverse()
-        for rank, last_rank in runs(ranks):
-            while rank <= last_rank:
-                run = host_runs.pop()
-                cut = run.first + last_rank - rank
-                if cut < run.last:
-                    host_runs.append(run._replace(first=cut + 1))
-                    run = run._replace(last=cut)
-                self._starts.append(rank)
-                self._runs.append(run)
-                rank += run.size
+        pieces = list(_pair(ranks, nodelist))
+        self._starts = [rank for rank, _ in pieces]
+        self._runs = [run for _, run in pieces]
+
+    def add(self, ranks: AbstractBitMap, nodelist: Iterable[str]) -> None:
+        """Names more ranks, or known ones anew. It costs by what is added."""
+        for start, run in list(_pair(ranks, nodelist)):
+            low, high = self._cut(start), self._cut(start + run.size)
+            if "_by_name" in vars(self):
+                for old in zip(self._starts[low:high], self._runs[low:high], strict=True):
+                    _unindex(self._by_name, *old)
+                _index(self._by_name, start, run)
+            self._starts[low:high], self._runs[low:high] = [start], [run]
+
+    def _cut(self, rank: int) -> int:
+        """Splits the run that reaches across `rank`. Gives the index of the first run from there on."""
+        index = bisect_left(self._starts, rank)
+        if index and (offset := rank - self._starts[index - 1]) < (run := self._runs[index - 1]).size:
+            cut = run.first + offset
+            self._runs[index - 1 : index] = [run._replace(last=cut - 1), run._replace(first=cut)]
+            self._starts.insert(index, rank)
+        return index
 
     def hostlist(self, ranks: AbstractBitMap) -> str:
         """The hosts of these targets, in rank order."""
@@ -207,6 +207,33 @@ class HostMap:
     def _by_name(self) -> dict[str, tuple[int, ...]]:
         by_name: dict[str, tuple[int, ...]] = {}
         for start, run in zip(self._starts, self._runs, strict=True):
-            for rank, name in enumerate(run.names(), start):
-                by_name[name] = (*by_name.get(name, ()), rank)  # test instances put many ranks on a host
+            _index(by_name, start, run)
         return by_name
+
+
+def _index(by_name: dict[str, tuple[int, ...]], start: int, run: HostRun) -> None:
+    for rank, name in enumerate(run.names(), start):
+        by_name[name] = (*by_name.get(name, ()), rank)  # test instances put many ranks on a host
+
+
+def _unindex(by_name: dict[str, tuple[int, ...]], start: int, run: HostRun) -> None:
+    for rank, name in enumerate(run.names(), start):
+        if others := tuple(each for each in by_name.pop(name) if each != rank):
+            by_name[name] = others
+
+
+def _pair(ranks: AbstractBitMap, nodelist: Iterable[str]) -> Iterator[tuple[int, HostRun]]:
+    """The hosts in runs, each with its first rank, cut so that within each, rank and number rise together."""
+    host_runs = [run for text in nodelist for run in parse_hostlist(text)]
+    if (size := sum(run.size for run in host_runs)) != len(ranks):
+        raise FormatError(f"nodelist names {size} hosts, but R_lite has {len(ranks)} ranks")
+    host_runs.reverse()
+    for rank, last_rank in runs(ranks):
+        while rank <= last_rank:
+            run = host_runs.pop()
+            cut = run.first + last_rank - rank
+            if cut < run.last:
+                host_runs.append(run._replace(first=cut + 1))
+                run = run._replace(last=cut)
+            yield rank, run
+            rank += run.size

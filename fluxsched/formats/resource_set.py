@@ -1,18 +1,21 @@
 """RFC 20 resource sets (R)."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 from pyroaring import BitMap
 
 from fluxsched.formats.constraint import check_property_name
 from fluxsched.formats.errors import FormatError
-from fluxsched.formats.hostlist import HostMap
+from fluxsched.formats.extras import HeldExtras
+from fluxsched.formats.hostlist import HostMap, format_hostlist, parse_hostlist
 from fluxsched.formats.idset import format_idset, format_mask, parse_idset, parse_mask
 
 Time = Annotated[float, Meta(ge=0)]
+
+_LONG_KEY = 2**20  # bytes
 
 
 class Children(Struct, omit_defaults=True, gc=False):
@@ -32,6 +35,7 @@ class Execution(Struct, omit_defaults=True, gc=False):
     expiration: Time | None = None
     nslots: Annotated[int, Meta(gt=0)] | None = None
     properties: dict[str, str] | None = None
+    fluxsched: HeldExtras | None = None
 
 
 class R(Struct, omit_defaults=True, gc=False):
@@ -40,6 +44,14 @@ class R(Struct, omit_defaults=True, gc=False):
     version: Literal[1]
     execution: Execution
     scheduling: dict[str, Any] | None = None
+
+
+class RawR(Struct, omit_defaults=True, gc=False):
+    """An R whose `scheduling` key is still text. Decoded as it stands, a large graph takes gigabytes."""
+
+    version: Literal[1]
+    execution: Execution
+    scheduling: Raw = Raw()
 
 
 class Entry(Struct, array_like=True, gc=False):
@@ -60,9 +72,10 @@ class ResourceSet(Struct):
     starttime: float = 0.0
     expiration: float = 0.0
     nslots: int | None = None
-    scheduling: dict[str, Any] | None = None
+    scheduling: dict[str, Any] | Raw | None = None
 
     def to_r(self) -> R:
+        """To be encoded: a long `scheduling` key stays text."""
         execution = Execution(
             write_entries(self.entries),
             [self.hosts.hostlist(self.ranks)] if self.ranks else [],
@@ -71,7 +84,7 @@ class ResourceSet(Struct):
             self.nslots,
             {name: format_idset(ranks) for name, ranks in self.properties.items() if ranks} or None,
         )
-        return R(1, execution, self.scheduling)
+        return R(1, execution, cast(Any, self.scheduling))
 
     def subset(self, ranks: BitMap) -> "ResourceSet":
         """The part on these targets, without the `scheduling` key."""
@@ -85,27 +98,34 @@ class ResourceSet(Struct):
         )
 
 
-def parse_resource_set(source: R | Mapping[str, Any] | bytes | msgspec.Raw) -> ResourceSet:
-    """Check an R, given as JSON text, as decoded JSON or as a typed `R`."""
+def parse_resource_set(
+    source: R | RawR | Mapping[str, Any] | str | bytes | Raw, from_flux: bool = False
+) -> ResourceSet:
+    """Check an R, given as JSON text, as decoded JSON or typed. `from_flux` pads host ids as Flux does."""
     try:
-        if isinstance(source, bytes | msgspec.Raw):
-            source = msgspec.json.decode(source, type=R)
-        elif not isinstance(source, R):
+        if isinstance(source, str | bytes | Raw):
+            source = msgspec.json.decode(source, type=RawR)
+        elif not isinstance(source, R | RawR):
             source = msgspec.convert(source, R)
-        execution = source.execution
+        execution, key = source.execution, source.scheduling
+        if isinstance(key, Raw) and len(key) < _LONG_KEY:
+            key = msgspec.json.decode(key or b"null", type=dict[str, Any] | None)
+        nodelist = execution.nodelist
+        if from_flux:  # into a spelling that the RFC reads alike
+            nodelist = [format_hostlist(parse_hostlist(each, from_flux=True)) for each in nodelist]
         entries = read_entries(execution.R_lite)
         ranks = BitMap.union(BitMap(), BitMap(), *(entry.ranks for entry in entries))
         return ResourceSet(
             entries,
             ranks,
-            HostMap(ranks, execution.nodelist),
+            HostMap(ranks, nodelist),
             {name: having & ranks for name, having in read_properties(execution.properties or {}).items()},
             execution.starttime or 0.0,
             execution.expiration or 0.0,
             execution.nslots,
-            source.scheduling,
+            key,
         )
-    except (msgspec.DecodeError, FormatError, UnicodeDecodeError) as fault:
+    except (msgspec.DecodeError, FormatError, UnicodeError) as fault:
         raise FormatError(f"bad R: {fault}") from None
     except RecursionError:
         raise FormatError("bad R: it is nested too deeply") from None

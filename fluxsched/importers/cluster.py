@@ -1,5 +1,6 @@
 """The file of `--resources`: RFC 20 JSON, or a short TOML description of groups of nodes."""
 
+import re
 import tomllib
 from itertools import combinations
 from pathlib import Path
@@ -13,12 +14,15 @@ from fluxsched.formats.constraint import check_property_name
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.hostlist import MAX_HOSTS, HostMap, expand_hostlist, parse_hostlist
 from fluxsched.formats.idset import MAX_UNIT_ID, bits, parse_mask
+from fluxsched.formats.invisible import invisible_cause
 from fluxsched.formats.memory import parse_memory
 from fluxsched.formats.resource_set import Entry, ResourceSet, merge_entries, parse_resource_set
+from fluxsched.formats.scheduling import condense
 from fluxsched.formats.scheduling.fitting import merge_layouts
 from fluxsched.formats.scheduling.treepool import write_treepool
 from fluxsched.formats.text import name_of, read_text
 from fluxsched.formats.topology import Layout, Topology
+from fluxsched.importers.counts import Counts, LevelCounts, check_scopes, read_counts, with_level_counts
 from fluxsched.importers.devices.interface import Device, DeviceLink
 from fluxsched.importers.devices.weights import fabric
 from fluxsched.importers.levels import Levels, read_levels, smallest_first
@@ -41,14 +45,18 @@ class _Group(Struct, forbid_unknown_fields=True):
     numa: _Domains = 0  # in the whole node
     gpu_vendor: str = ""
     gpu_model: str = ""
+    gpu_memory: str | int | float = 0  # of each
     gpu_links: list[str] = []  # sets that a fabric joins
     properties: list[str] = []
+    counts: Counts = {}
 
 
 class _Cluster(Struct, forbid_unknown_fields=True):
     nodes: Annotated[list[_Group], Meta(min_length=1)]
     version: Literal[1] = 1
     levels: Levels = {}
+    level_counts: LevelCounts = {}
+    counts: Counts = {}
 
 
 def load_resources(path: Path) -> ResourceSet:
@@ -63,10 +71,17 @@ def load_resources(path: Path) -> ResourceSet:
 
 
 def parse_resources(text: str) -> ResourceSet:
-    if not text.strip():
+    if not (first := re.search(r"\S", text)):
         raise FormatError("it is empty")
-    if text.lstrip().startswith("{"):
-        return parse_resource_set(text.encode())
+    try:
+        resources = parse_resource_set(text) if first[0] == "{" else _parse_toml(text)
+    except FormatError as fault:
+        raise FormatError(f"{fault}{invisible_cause(fault, text)}") from None
+    condense(resources)
+    return resources
+
+
+def _parse_toml(text: str) -> ResourceSet:
     if len(text) > MAX_TOML:
         raise FormatError(f"a cluster file has at most {MAX_TOML:,} characters")
     try:
@@ -104,8 +119,10 @@ def _build(cluster: _Cluster) -> ResourceSet:
     hosts = HostMap(ranks, [group.hosts for group in cluster.nodes])
     resources = ResourceSet(merge_entries(entries), ranks, hosts, properties)
     _check_hosts(cluster)
-    topology = Topology(merge_layouts(layouts), smallest_first(read_levels(cluster.levels, resources)))
-    if topology.layouts or topology.levels:
+    levels = smallest_first(with_level_counts(read_levels(cluster.levels, resources), cluster.level_counts))
+    topology = Topology(merge_layouts(layouts), levels, stocks=read_counts(cluster.counts))
+    check_scopes(topology)
+    if topology != Topology():
         resources.scheduling = write_treepool(resources.entries, topology)
     return resources
 
@@ -127,7 +144,9 @@ def _check_hosts(cluster: _Cluster) -> None:
 
 def _node(group: _Group) -> Node:
     """Cores, GPUs and memory are dealt out in order, evenly, to the sockets and NUMA domains."""
-    node = Node(cores=(1 << group.cores) - 1, memory=parse_memory(group.memory))
+    node = Node(
+        cores=(1 << group.cores) - 1, memory=parse_memory(group.memory), counts=read_counts(group.counts)
+    )
     node.sockets = _divide(group.cores, group.sockets, "sockets")
     numas = _divide(group.cores, group.numa, "NUMA domains")
     if group.sockets and group.numa % group.sockets:
@@ -135,12 +154,12 @@ def _node(group: _Group) -> Node:
             f"numa counts the whole node's domains, so it must be a multiple of {group.sockets}"
         )
     node.numas = {number: Numa(cores, node.memory // len(numas)) for number, cores in enumerate(numas)}
-    if not group.gpus and (group.gpu_vendor or group.gpu_model):
+    if not group.gpus and (group.gpu_vendor or group.gpu_model or group.gpu_memory):
         raise FormatError("it names a kind of GPU, but `gpus` does not say how many")
     gpus = node.gpus[group.gpu_vendor] = Gpus()
     places = numas or node.sockets or [0]
     for index in range(group.gpus):
-        gpus.add(Device(index=index, model=group.gpu_model))
+        gpus.add(Device(index=index, model=group.gpu_model, memory=parse_memory(group.gpu_memory)))
         gpus.near[index] = places[index * len(places) // group.gpus]
     linked = 0
     for joined in map(parse_mask, group.gpu_links):

@@ -1,7 +1,7 @@
 """Finds a node's hardware: this host's, or that in files which hardware tools wrote."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,7 +9,8 @@ from pyroaring import BitMap
 
 from fluxsched.formats.errors import FluxschedError, FormatError
 from fluxsched.formats.hostlist import HostMap, parse_hostlist
-from fluxsched.formats.resource_set import Entry, ResourceSet
+from fluxsched.formats.idset import bits, parse_mask
+from fluxsched.formats.resource_set import Entry, R, ResourceSet
 from fluxsched.formats.scheduling.treepool import write_treepool
 from fluxsched.formats.topology import Topology
 from fluxsched.importers.devices.interface import Device, DevicePlugin
@@ -68,6 +69,11 @@ def _local_gpus(plugins: Mapping[str, DevicePlugin]) -> dict[str, Gpus]:
 def cpus_of_cores(cores: Iterable[int]) -> set[int]:
     """The operating system's CPU numbers, for `os.sched_setaffinity`, of these core ids of this host."""
     return Host().cpus(cores)
+
+
+def job_environment(r: R, environ: Mapping[str, str], warn: Callable[[str], None] = print) -> dict[str, str]:
+    """The variables to lay over `environ`, so that a process keeps to what this R holds of this host."""
+    return gpu_environment(bits(parse_mask(r.execution.R_lite[0].children.gpu)))
 
 
 def gpu_environment(gpus: Iterable[int]) -> dict[str, str]:

@@ -39,9 +39,12 @@ def read_levels(levels: Levels, resources: ResourceSet) -> list[Level]:
 
 def smallest_first(levels: list[Level]) -> list[Level]:
     """Without empty groups and levels."""
-    kept = [
-        Level(level.type, {name: ranks for name, ranks in level.groups.items() if ranks}) for level in levels
-    ]
+    kept = []
+    for level in levels:
+        groups = {name: ranks for name, ranks in level.groups.items() if ranks}
+        kept.append(
+            Level(level.type, groups, {name: own for name, own in level.stocks.items() if name in groups})
+        )
     return sorted(
         (level for level in kept if level.groups), key=lambda level: max(map(len, level.groups.values()))
     )

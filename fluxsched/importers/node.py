@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import MAX_UNIT_ID, bits
 from fluxsched.formats.scheduling.fitting import enclose
-from fluxsched.formats.topology import Domain, GpuLink, Layout
+from fluxsched.formats.topology import Domain, GpuLink, Layout, Stock
 from fluxsched.importers.devices.interface import Device, DeviceLink
 from fluxsched.importers.devices.weights import SAME_CARD
 from fluxsched.importers.models import gpu_properties
 
 MAX_GPUS = 256
+
+_FACTS = ("model", "card", "memory", "uuid", "profile")
 
 
 class Gpus(Struct):
@@ -29,9 +31,8 @@ class Gpus(Struct):
             raise FormatError(f"a GPU's number must be below {MAX_GPUS}")
         known = self.devices.get(device.index, device)
         numa = device.numa if known.numa is None else known.numa
-        self.devices[device.index] = replace(
-            known, model=known.model or device.model, card=known.card or device.card, numa=numa
-        )
+        facts = {name: getattr(known, name) or getattr(device, name) for name in _FACTS}
+        self.devices[device.index] = replace(known, numa=numa, **facts)
 
     def merge(self, other: "Gpus") -> None:
         for device in other.devices.values():
@@ -52,6 +53,7 @@ class Node(Struct):
     memory: int = 0  # MiB, where that is not the sum of the NUMA nodes'
     gpus: dict[str, Gpus] = field(default_factory=dict)  # by vendor
     counted: bool = False  # the source has only counts of CPUs, which may be hardware threads
+    counts: tuple[Stock, ...] = ()
 
     def merge(self, other: "Node") -> None:
         """Add what another source says of the same node. Cores come from the first that names any."""
@@ -108,7 +110,12 @@ class Node(Struct):
                 cards[vendor, card] = cards.get((vendor, card), 0) | 1 << gpu
         split = tuple(card for card in cards.values() if card.bit_count() > 1)
         node = enclose("node", 0, 0, 0, self._domains(ids))
-        return Layout(node.children, self.memory or node.memory, self._links(ids, split), split)
+        devices = {gpu: self.gpus[vendor].devices[index] for (vendor, index), gpu in ids.items()}
+        last_known = max((gpu for gpu, device in devices.items() if device.memory), default=-1)
+        gpu_memory = tuple(devices[gpu].memory if gpu in devices else 0 for gpu in range(last_known + 1))
+        return Layout(
+            node.children, self.memory or node.memory, self._links(ids, split), split, self.counts, gpu_memory
+        )
 
     def _domains(self, ids: dict[tuple[str, int], int]) -> list[Domain]:
         near: dict[int, int] = {}

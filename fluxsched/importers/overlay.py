@@ -13,6 +13,7 @@ from fluxsched.formats.scheduling import read_scheduling
 from fluxsched.formats.scheduling.fitting import cores_held, fit_layout, is_nested, merge_layouts
 from fluxsched.formats.text import name_of, open_text, read_text
 from fluxsched.formats.topology import Layout, Level, Topology
+from fluxsched.importers.counts import Counts, overlaid, read_counts
 from fluxsched.importers.levels import Levels, read_levels, smallest_first
 
 # A node's layout, for a host with these cores; the cores that it describes; and its properties.
@@ -33,10 +34,13 @@ class TopologySettings(Struct, frozen=True, forbid_unknown_fields=True):
     levels: Levels = {}
 
 
-def load_overlay(settings: TopologySettings, base: Path) -> Callable[[ResourceSet, Topology], Topology]:
+def load_overlay(
+    settings: TopologySettings, base: Path, counts: Counts | None = None
+) -> Callable[[ResourceSet, Topology], Topology]:
     """Reads the files now. Where they speak of a host or a level, they replace what R's own key said."""
     for node in settings.nodes:
         parse_hostlist(node.hosts)
+    stocks = read_counts(counts or {})
     templates = [(node.hosts, _load_node(base / node.source)) for node in settings.nodes]
     slurm_levels = _load_slurm(base / settings.slurm, settings.slurm_levels) if settings.slurm else None
 
@@ -54,7 +58,13 @@ def load_overlay(settings: TopologySettings, base: Path) -> Callable[[ResourceSe
         layouts += [(ranks & left, layout) for ranks, layout in topology.layouts]
         added = [*(slurm_levels(resources) if slurm_levels else ()), *read_levels(settings.levels, resources)]
         levels = {level.type: level for level in (*topology.levels, *added)}
-        return Topology(merge_layouts(layouts), smallest_first(list(levels.values())), properties)
+        return Topology(
+            merge_layouts(layouts),
+            smallest_first(list(levels.values())),
+            properties,
+            overlaid(topology.stocks, stocks),
+            topology.drained,
+        )
 
     return overlay
 

@@ -1,7 +1,6 @@
 """Turns placements into R."""
 
-from fluxsched.core.model.placement import Placement
-from fluxsched.core.resources.cluster import Cluster
+from fluxsched.core import Cluster, Placement
 from fluxsched.formats.idset import format_idset, format_mask, format_runs, runs, sorted_runs
 from fluxsched.formats.resource_set import Children, Execution, R, RLite, write_entries
 from fluxsched.formats.scheduling import SchedulingKey
@@ -19,7 +18,7 @@ def write_r(
     whole, shares = placement.whole, placement.shares
     if whole and not shares and len(cluster.node_types) == 1:
         spans = runs(whole)
-        cores, gpus, _ = cluster.node_types[0].full
+        cores, gpus = cluster.node_types[0].core_ids, cluster.node_types[0].gpu_ids
         lite = [RLite(format_runs(spans), Children(format_mask(cores), format_mask(gpus)))]
     elif whole:
         spans = runs(placement.ranks)
@@ -43,4 +42,6 @@ def write_r(
             for name, having in cluster.properties.items()
             if having.intersect(held) and (local_properties or not name.startswith("+"))
         } or None
-    return R(1, execution, scheduling.part(cluster.entries(placement)) if scheduling else None)
+    if scheduling is None or scheduling.match_format == "rv1_nosched":
+        return R(1, execution)
+    return R(1, execution, scheduling.part(cluster.entries(placement)))

@@ -56,6 +56,18 @@ def test_a_host_map_names_any_of_its_ranks(names, wanted):
     assert set(hosts.ranks(hosts.hostlist(ranks))) == {rank for rank in names if names[rank] in chosen}
 
 
+@QUICK
+@given(st.lists(st.dictionaries(st.integers(0, 12), NAMES), max_size=4))
+def test_hosts_join_a_map_and_are_renamed(steps):
+    hosts, names = HostMap(BitMap(range(3, 9)), ["n[3-8]"]), {rank: f"n{rank}" for rank in range(3, 9)}
+    for step in steps:
+        hosts.add(BitMap(step), [compress_hosts(step[rank] for rank in sorted(step))])
+        before, names = names, names | step
+        assert {rank: hosts.name(rank) for rank in names} == names
+        for name in {*before.values(), *names.values()}:
+            assert set(hosts.ranks(name)) == {rank for rank in names if names[rank] == name}
+
+
 @pytest.mark.parametrize(
     ("machine", "asked", "chosen"),
     [

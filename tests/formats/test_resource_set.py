@@ -30,7 +30,7 @@ def test_a_subset_keeps_its_hosts_and_properties():
         (raw_r() | {"version": 2}, "version"),
         (raw_r(hosts="n[0-1]"), "names 2 hosts"),
         (raw_r(cores="a"), "bad idset"),
-        (raw_r(properties={"a!": "0"}), "bad property"),
+        (raw_r(properties={"a!": "0"}), "a! is invalid"),
         (raw_r(expiration=-1), "expiration"),
         (b"{", "truncated"),
         (b'{"scheduling": {"a": ' + b"[" * 100_000, "nested"),

@@ -103,11 +103,16 @@ def fit_layout(layout: Layout, entry: Entry, held: int | None) -> Layout:
                 kept.append(Domain(domain.type, cores, gpus, domain.memory, fit(domain.children)))
         return tuple(kept)
 
-    return Layout(
-        () if held is None else fit(layout.domains),
-        layout.memory,
-        tuple(link for link in layout.links if entry.gpus >> link.first & entry.gpus >> link.second & 1),
-        tuple(card & entry.gpus for card in layout.cards if card & entry.gpus),
+    gpus = entry.gpus
+    return replace(
+        layout,
+        domains=() if held is None else fit(layout.domains),
+        links=tuple(link for link in layout.links if gpus >> link.first & gpus >> link.second & 1),
+        cards=tuple(card & gpus for card in layout.cards if card & gpus),
+        gpu_memory=layout.gpu_memory[: gpus.bit_length()],
+        gpu_properties=tuple(
+            (name, having & gpus) for name, having in layout.gpu_properties if having & gpus
+        ),
     )
 
 

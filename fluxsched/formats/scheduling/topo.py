@@ -3,6 +3,7 @@
 What the RFC lacks stands in an object under `fluxsched`. Flux's TreePool looks only into lists.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +12,7 @@ from msgspec import Meta, Struct
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import bits, format_mask, parse_mask
 from fluxsched.formats.scheduling.fitting import MAX_DEPTH, enclose
-from fluxsched.formats.topology import Domain, GpuLink, Layout
+from fluxsched.formats.topology import Domain, GpuLink, Layout, Stock
 
 EXTENSION = "fluxsched"
 MAX_DOMAINS = 4096
@@ -31,10 +32,29 @@ class _Links(Struct):
     weight: Annotated[int, Meta(ge=0, le=2**31)]
 
 
+class Counted(Struct, omit_defaults=True):
+    """A stock as JSON has it."""
+
+    type: str
+    size: Annotated[int, Meta(ge=0, le=2**60)]
+    id: str = ""
+
+
+def read_stocks(listed: Iterable[Counted]) -> tuple[Stock, ...]:
+    return tuple(Stock(each.type, each.size, each.id) for each in listed)
+
+
+def write_stocks(stocks: Iterable[Stock]) -> Any:
+    return msgspec.to_builtins([Counted(each.type, each.size, each.id) for each in stocks])
+
+
 class _Extension(Struct):
     links: list[_Links] = []
     cards: list[str] = []
     memory_mib: Annotated[int, Meta(ge=0, le=2**50)] = 0
+    counts: list[Counted] = []
+    gpu_memory_mib: list[Annotated[int, Meta(ge=0, le=2**50)]] = []  # by GPU id
+    gpu_properties: dict[str, str] = {}
 
 
 def read_topo(topo: dict[str, Any]) -> tuple[Layout, int]:
@@ -54,6 +74,9 @@ def read_topo(topo: dict[str, Any]) -> tuple[Layout, int]:
         extension.memory_mib or node.memory,
         tuple(GpuLink(*pair, *link) for pair, link in sorted(links.items())),
         tuple(map(parse_mask, extension.cards)),
+        read_stocks(extension.counts),
+        tuple(extension.gpu_memory_mib),
+        tuple((name, parse_mask(ids)) for name, ids in extension.gpu_properties.items()),
     )
     return layout, node.cores
 
@@ -86,6 +109,9 @@ def write_topo(layout: Layout, cores: int, gpus: int) -> dict[str, Any]:
         ],
         "cards": [format_mask(card) for card in layout.cards],
         "memory_mib": layout.memory if layout.memory % 1024 else 0,
+        "counts": write_stocks(layout.stocks),
+        "gpu_memory_mib": list(layout.gpu_memory),
+        "gpu_properties": {name: format_mask(having) for name, having in layout.gpu_properties},
     }
     if used := {key: value for key, value in extension.items() if value}:
         topo[EXTENSION] = used

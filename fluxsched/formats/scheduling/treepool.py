@@ -1,12 +1,15 @@
 """The TreePool form of the `scheduling` key (RFC 49), with this project's levels above the node."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.extras import Extras
 from fluxsched.formats.idset import format_idset, format_mask, parse_idset, parse_mask
 from fluxsched.formats.resource_set import Entry, ResourceSet
 from fluxsched.formats.scheduling.fitting import (
@@ -18,8 +21,16 @@ from fluxsched.formats.scheduling.fitting import (
     merge_layouts,
     ranks_of,
 )
-from fluxsched.formats.scheduling.topo import EXTENSION, read_topo, write_topo
-from fluxsched.formats.topology import Layout, Level, Topology
+from fluxsched.formats.scheduling.key import SchedulingKey
+from fluxsched.formats.scheduling.topo import (
+    EXTENSION,
+    Counted,
+    read_stocks,
+    read_topo,
+    write_stocks,
+    write_topo,
+)
+from fluxsched.formats.topology import Layout, Level, Stock, Topology
 
 VERSION = 1
 
@@ -32,6 +43,7 @@ class _Child(Struct):
 class _Level(Struct):
     type: str
     groups: dict[str, str]
+    counts: dict[str, list[Counted]] = {}  # by group
 
 
 class _Granted(Struct):
@@ -44,6 +56,7 @@ class _Extension(Struct):
 
     ranks: str
     levels: list[_Level] = []
+    counts: list[Counted] = []  # the whole cluster's; in a job's R, what it holds of those
     granted: list[_Granted] = []  # in a job's R: its cores, which a nested instance can no longer tell
 
 
@@ -51,7 +64,7 @@ class _Key(Struct):
     children: list[_Child] = []
 
 
-class TreePoolKey:
+class TreePoolKey(SchedulingKey):
     def __init__(self, key: dict[str, Any], resources: ResourceSet) -> None:
         self._others = {name: value for name, value in key.items() if name not in ("children", EXTENSION)}
         self._extended = EXTENSION in key
@@ -59,14 +72,15 @@ class TreePoolKey:
         described = [parse_idset(child.ranks) for child in children]
         named = Partition(described, "entries of children").ranks
         to_ranks = RankMap(named, resources)
-        levels, granted = _read_extension(key[EXTENSION], named, resources) if self._extended else ([], [])
+        extension = _read_extension(key[EXTENSION]) if self._extended else _Extension("")
+        levels, granted = _map_extension(extension, named, resources)
         nodes = _Nodes(resources, granted, to_ranks.renumbered or is_nested(resources))
         pieces = [
             piece
             for child, ranks in zip(children, described, strict=True)
             for piece in nodes.fit(child.topo, to_ranks(ranks))
         ]
-        self.topology = Topology(merge_layouts(nodes.layouts), levels)
+        self.topology = Topology(merge_layouts(nodes.layouts), levels, stocks=read_stocks(extension.counts))
         self._topos = [topo for _, topo in pieces]
         self._children = Partition([ranks for ranks, _ in pieces], "entries of children")
         self._levels = [
@@ -78,7 +92,7 @@ class TreePoolKey:
             for level in levels
         ]
 
-    def part(self, granted: list[Entry]) -> dict[str, Any]:
+    def part(self, granted: list[Entry], extras: Extras | None = None) -> dict[str, Any]:
         ranks = ranks_of(granted)
         children = [
             {"ranks": format_idset(part), "topo": self._topos[index]}
@@ -91,7 +105,11 @@ class TreePoolKey:
                 for kind, names, groups in self._levels
             ]
             held = [{"ranks": format_idset(each.ranks), "cores": format_mask(each.cores)} for each in granted]
-            key[EXTENSION] = _write_extension(ranks, levels) | {"granted": held}
+            counts = extras.counts if extras else {}
+            stocks = [
+                replace(each, size=counts[each.type]) for each in self.topology.stocks if each.type in counts
+            ]
+            key[EXTENSION] = _write_extension(ranks, levels, stocks) | {"granted": held}
         return key
 
 
@@ -126,6 +144,8 @@ class _Nodes:
                 held = cores_held(cores, entry.cores, self._nested and bool(cores))
                 if (text, index, held) not in self._fitted:
                     fitted = fit_layout(layout, entry, held)
+                    if self._nested and entry.cores.bit_count() < described.bit_count():
+                        fitted = replace(fitted, stocks=())  # the parent still grants them to others
                     own = topo if held == entry.cores else _rewrite(topo, fitted, entry)
                     self._fitted[text, index, held] = (BitMap(), fitted, own)
                 having, _, own = self._fitted[text, index, held]
@@ -139,16 +159,26 @@ def _rewrite(topo: dict[str, Any], layout: Layout, entry: Entry) -> dict[str, An
     return storage | write_topo(layout, entry.cores, entry.gpus)
 
 
-def _read_extension(value: Any, children: BitMap, resources: ResourceSet) -> tuple[list[Level], list[Entry]]:
+def _read_extension(value: Any) -> _Extension:
     if not isinstance(value, dict) or value.get("version") != VERSION:
         raise FormatError(f"its {EXTENSION} key is not of version {VERSION}: upgrade fluxsched to read it")
-    extension = msgspec.convert(value, _Extension)
+    return msgspec.convert(value, _Extension)
+
+
+def _map_extension(
+    extension: _Extension, children: BitMap, resources: ResourceSet
+) -> tuple[list[Level], list[Entry]]:
+    """Its levels and granted cores, in R's ranks."""
     named = parse_idset(extension.ranks)
     if children and len(named) != len(children):
         return [], []
     to_ranks = RankMap(named, resources)
     levels = [
-        Level(level.type, groups)
+        Level(
+            level.type,
+            groups,
+            {name: read_stocks(own) for name, own in level.counts.items() if name in groups},
+        )
         for level in extension.levels
         if (
             groups := {
@@ -161,14 +191,23 @@ def _read_extension(value: Any, children: BitMap, resources: ResourceSet) -> tup
     ]
 
 
-def _write_extension(ranks: BitMap, levels: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"version": VERSION, "ranks": format_idset(ranks)} | ({"levels": levels} if levels else {})
+def _write_extension(ranks: BitMap, levels: list[dict[str, Any]], stocks: Iterable[Stock]) -> dict[str, Any]:
+    optional = {"levels": levels, "counts": write_stocks(stocks)}
+    return {"version": VERSION, "ranks": format_idset(ranks)} | {
+        name: value for name, value in optional.items() if value
+    }
+
+
+def _write_level(level: Level) -> dict[str, Any]:
+    groups = {name: format_idset(ranks) for name, ranks in level.groups.items()}
+    counts = {name: write_stocks(stocks) for name, stocks in level.stocks.items()}
+    return {"type": level.type, "groups": groups} | ({"counts": counts} if counts else {})
 
 
 def write_treepool(entries: list[Entry], topology: Topology) -> dict[str, Any]:
     """A whole machine's key. Flux's TreePool needs every rank in it, so a plain node gets a plain `topo`."""
     children = []
-    extended = bool(topology.levels)
+    extended = bool(topology.levels or topology.stocks)
     for entry in entries:
         left = entry.ranks
         for ranks, layout in [*topology.layouts, (entry.ranks, Layout())]:
@@ -179,12 +218,6 @@ def write_treepool(entries: list[Entry], topology: Topology) -> dict[str, Any]:
                 extended |= EXTENSION in topo
     key: dict[str, Any] = {"writer": "TreePool", "children": children}
     if extended:
-        levels = [
-            {
-                "type": level.type,
-                "groups": {name: format_idset(ranks) for name, ranks in level.groups.items()},
-            }
-            for level in topology.levels
-        ]
-        key[EXTENSION] = _write_extension(ranks_of(entries), levels)
+        levels = [_write_level(level) for level in topology.levels]
+        key[EXTENSION] = _write_extension(ranks_of(entries), levels, topology.stocks)
     return key

@@ -7,12 +7,16 @@ from msgspec import Struct
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """A GPU, or a partition of one that a job can have to itself."""
+    """A GPU, a partition of one that a job can have to itself, or a device of another `type`."""
 
     index: int  # the vendor's own number for it
     model: str = ""
     numa: int | None = None  # the operating system's number of the nearest NUMA node
     card: str = ""  # the same for all partitions of one card
+    type: str = "gpu"  # what a job asks for. Each type has indexes of its own
+    memory: int = 0  # MiB; 0: not known
+    uuid: str = ""
+    profile: str = ""  # of a partition, such as MIG's 1g.5gb
 
 
 class DeviceLink(Struct, frozen=True):
