@@ -20,7 +20,7 @@ import structlog
 
 from bench.scripted import ScriptedManager
 from bench.workloads import Wish, flat_machine, whole_nodes
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Settings
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.service.scheduler import SchedulerService
 from fluxsched.protocol.message import Message
@@ -67,10 +67,10 @@ class _Rig:
         """In CPU time, so that other programs on the host do not count."""
         while True:
             core = self.service.core
-            books, began = core and core.state, time.process_time()
+            books, began = core and core.epoch, time.process_time()
             await asyncio.sleep(0)
             took = time.process_time() - began
-            if core and core.state is not books:
+            if core and core.epoch != books:
                 self.longest_snapshot = max(self.longest_snapshot, took)
             else:
                 self.longest_turn = max(self.longest_turn, took)

@@ -116,6 +116,7 @@ def reserve() -> None:
 @click.option("--end", metavar="TIME", help="As for --start; +2h and 18:00 count from the start.")
 @click.option("-d", "--duration", type=parsed(parse_duration), metavar="DURATION", help="As in 90m or 2d.")
 @click.option("-u", "--user", "users", multiple=True, metavar="USER,...", help="Whose jobs may run in it.")
+@click.option("--force", is_flag=True, help="Book it even over running jobs. They run on, and are named.")
 @click.option("--name", default="", metavar="NAME", help="[default: r1, r2, ...]")
 @json_option
 @connected
@@ -127,6 +128,7 @@ def make_reservation(
     end: str | None,
     duration: float | None,
     users: tuple[str, ...],
+    force: bool,
     name: str,
     as_json: bool,
 ) -> None:
@@ -147,11 +149,14 @@ def make_reservation(
     begins = None if start is None else parse_time(start, now)
     ends = None if end is None else parse_time(end, begins or now)
     guests = [user_id(user.strip()) for text in users for user in text.split(",")]
-    made = daemon.call(wire.RESERVE, wire.Reserve(name, begins, ends, duration, targets, nodes or 0, guests))
+    wish = wire.Reserve(name, begins, ends, duration, targets, nodes or 0, guests, force)
+    made = daemon.call(wire.RESERVE, wish)
     if as_json:
         show_json(made)
     else:
         _show_reservations([made])
+        if jobs := made.running:
+            show([f"{counted(len(jobs), 'job')} may run into it: {daemon.labels(jobs, len(jobs))}"])
 
 
 @reserve.command("list")

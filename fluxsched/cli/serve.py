@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from fluxsched.api.transport.keys import is_literal_key, write_keys
-from fluxsched.api.transport.locations import default_state_dir
-from fluxsched.core.model.settings import POLICIES
+from fluxsched.api.transport.locations import default_state_dir, host_state_dir
+from fluxsched.core import POLICIES
 from fluxsched.formats.errors import FluxschedError
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -63,12 +63,17 @@ def _import_structlog_alone() -> None:
 def _start(state_dir: Path | None, allow: tuple[str, ...], **given: Any) -> None:
     _import_structlog_alone()
     from fluxsched.daemon.app import Options, run_daemon
+    from fluxsched.daemon.state_dir import held_by_another_host
 
     keys: dict[str, list[str]] = {}
     for text in allow:
         named = None if is_literal_key(text) else re.fullmatch(r"([\w.-]+)=(.+)", text)
         keys.setdefault(named[1] if named else str(os.getuid()), []).append(named[2] if named else text)
-    run_daemon(Options(state_dir or default_state_dir(given.get("flux")), allow=keys, **given))
+    if state_dir is None:
+        state_dir = default_state_dir(given.get("flux"))
+        if "FLUXSCHED_STATE_DIR" not in os.environ and held_by_another_host(state_dir):
+            state_dir = host_state_dir(state_dir)
+    run_daemon(Options(state_dir, allow=keys, **given))
 
 
 @click.command()

@@ -152,6 +152,7 @@ class Daemon:
         self.spawn(self._answer_clients(self.parts.enter_context(closing(listener))))
 
     def _make_scheduler(self) -> None:
+        from fluxsched.api.server.scheduler_changes import SchedulerChanges
         from fluxsched.api.server.scheduler_methods import SchedulerMethods
         from fluxsched.daemon.service.scheduler import SchedulerService
 
@@ -159,10 +160,11 @@ class Daemon:
         self.scheduler = scheduler = SchedulerService(
             self.options.state_dir,
             job_manager.settings(config),
-            overlay=load_overlay(config.topology, path.parent if path else Path.cwd()),
+            overlay=load_overlay(config.topology, path.parent if path else Path.cwd(), config.counts),
             journal=config.journal.enabled,
         )
-        self.server.add(SchedulerMethods(scheduler, job_manager).handlers())
+        for methods in (SchedulerMethods(scheduler, job_manager), SchedulerChanges(scheduler)):
+            self.server.add(methods.handlers())
         self.spawn(
             scheduler.run(job_manager.connect, broker=job_manager.is_broker, begin=job_manager.conversation)
         )

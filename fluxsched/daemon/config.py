@@ -6,6 +6,8 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator
+from functools import reduce
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,15 +16,16 @@ from msgspec import Struct, field, inspect
 
 from fluxsched.api.transport.keys import is_literal_key
 from fluxsched.api.transport.users import user_id
-from fluxsched.core.model.orders import load_order
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Settings, load_order
 from fluxsched.daemon.logs import LogSettings
 from fluxsched.daemon.metrics.metrics_port import MetricsSettings
+from fluxsched.daemon.queue_table import QueueTable
 from fluxsched.fluxion.options import FluxSettings
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.invisible import invisible_cause
 from fluxsched.formats.text import read_text
+from fluxsched.importers.counts import Counts
 from fluxsched.importers.overlay import TopologySettings, load_overlay
 from fluxsched.kubernetes.settings import KubernetesSettings
 from fluxsched.manager.settings import ManagerSettings
@@ -32,6 +35,8 @@ NEED_RESTART = (
     *("topology", "kubernetes", "journal"),
     *("api.access", "api.group", "api.listen", "api.key", "api.insecure"),
 )
+
+FROM_OTHER_TABLES = ("scheduler.queues", "scheduler.accounts")  # settings of the core that are no keys
 
 _LARGEST_FILE = 2**20
 _LARGEST_NUMBER = 2**53
@@ -72,6 +77,8 @@ class JournalSettings(Struct, frozen=True, forbid_unknown_fields=True):
 class ConfigFile(Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1] = 1
     scheduler: Settings = field(default_factory=Settings)
+    queues: dict[str, QueueTable] = field(default_factory=dict)
+    counts: Counts = field(default_factory=dict)
     topology: TopologySettings = field(default_factory=TopologySettings)
     manager: ManagerSettings = field(default_factory=ManagerSettings)
     flux: FluxSettings = field(default_factory=FluxSettings)
@@ -102,6 +109,7 @@ def load_config(path: Path | None) -> Config:
         tables = msgspec.structs.asdict(msgspec.convert(document, ConfigFile))
         config = Config(**tables, given=frozenset(_keys(document)), warnings=warnings)
         _check(config)
+        config = msgspec.structs.replace(config, scheduler=_core_settings(config))
     except msgspec.ValidationError as fault:
         what, where = re.fullmatch(r"(.*?)(?: - at `\$\.?(.*)`)?", str(fault), re.S).groups()  # type: ignore
         where = _name_the_entry(where, document) if where else "the file"
@@ -112,6 +120,14 @@ def load_config(path: Path | None) -> Config:
     except RecursionError:
         raise FormatError(f"{path}: it is nested too deeply") from None
     return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
+
+
+def _core_settings(config: Config) -> Settings:
+    queues = tuple(table.spec(name) for name, table in config.queues.items())
+    default = config.scheduler.default_queue
+    if default and queues and default not in config.queues:
+        raise FormatError(f"scheduler.default_queue: there is no [queues] table named {quoted(default)}")
+    return msgspec.structs.replace(config.scheduler, queues=queues)
 
 
 def _keys(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -135,10 +151,11 @@ def _bound_times(document: dict[str, Any]) -> Iterator[str]:
 def _name_the_entry(where: str, document: dict[str, Any]) -> str:
     """msgspec writes `[...]` for an entry of a table whose keys are the user's own."""
     table, unnamed, rest = where.partition("[...]")
-    section, _, key = table.partition(".")
-    for name, entry in document[section][key].items() if unnamed else ():
+    path = table.split(".")
+    for name, entry in reduce(getitem, path, document).items() if unnamed else ():
+        alone = reduce(lambda inner, key: {key: inner}, reversed(path), {name: entry})
         try:
-            msgspec.convert({section: {key: {name: entry}}}, ConfigFile)
+            msgspec.convert(alone, ConfigFile)
         except msgspec.ValidationError:
             return f"{table}.{name}{rest}"
     return where
@@ -158,13 +175,7 @@ def check_references(config: Config, path: Path, topology: bool = True) -> None:
 
 
 def changes_needing_restart(old: Config, new: Config) -> list[str]:
-    return [key for key in NEED_RESTART if _lookup(old, key) != _lookup(new, key)]
-
-
-def _lookup(value: Any, key: str) -> Any:
-    for name in key.split("."):
-        value = getattr(value, name)
-    return value
+    return [key for key in NEED_RESTART if attrgetter(key)(old) != attrgetter(key)(new)]
 
 
 def _beside(folder: Path, api: ApiSettings) -> ApiSettings:
@@ -195,8 +206,14 @@ def _check(config: Config) -> None:
 def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:
     """Read times such as `10m`, and refuse unknown keys and words with a suggestion."""
     prefix = f"{key}." if key else ""
+    if isinstance(wanted, inspect.UnionType) and len(wanted.types) == 2 and wanted.includes_none:
+        wanted = wanted.types[0]
     if isinstance(wanted, inspect.StructType) and isinstance(value, dict):
-        fields = {each.encode_name: each.type for each in wanted.fields}
+        fields = {
+            each.encode_name: each.type
+            for each in wanted.fields
+            if prefix + each.name not in FROM_OTHER_TABLES
+        }
         if unknown := [name for name in value if name not in fields]:
             raise FormatError(
                 f"unknown key {quoted(prefix + unknown[0])}: {_suggest(unknown[0], prefix, fields)}"
@@ -226,6 +243,8 @@ def _suggest(name: str, prefix: str, fields: dict[str, inspect.Type]) -> str:
         f"{table.name}.{name}"
         for table in msgspec.structs.fields(ConfigFile)
         if name in getattr(table.type, "__struct_encode_fields__", ())
+        and f"{table.name}.{name}" not in FROM_OTHER_TABLES
     ]
+    elsewhere += [name] if name in ConfigFile.__struct_fields__ else []
     close = elsewhere or [prefix + each for each in difflib.get_close_matches(name[:100].lower(), fields, 1)]
     return f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(fields)}"

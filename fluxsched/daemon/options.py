@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from fluxsched.core.model.settings import PolicyName
+from fluxsched.core import PolicyName
 
 
 class Options(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""One daemon for each state directory."""
+"""One daemon for each state directory. Its lock names the daemon's pid and host."""
 
 import fcntl
 import os
@@ -7,6 +7,25 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fluxsched.formats.errors import FluxschedError
+
+_LOCK = "lock"
+
+
+def _holder(fd: int) -> tuple[str, str] | None:
+    """Takes the lock, or else returns the pid that has it, and its host if that is another."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        pid, _, host = os.read(fd, 300).decode(errors="replace").strip().partition(" ")
+        return pid or "unknown", "" if host == os.uname().nodename else host
+    return None
+
+
+def held_by_another_host(folder: Path) -> bool:
+    """As where hosts share a home folder."""
+    with suppress(OSError), (folder / _LOCK).open("r+b") as lock:
+        return bool((holder := _holder(lock.fileno())) and holder[1])
+    return False
 
 
 @contextmanager
@@ -19,21 +38,22 @@ def locked(folder: Path) -> Iterator[None]:
             folder.mkdir(0o711, parents=True, exist_ok=True)
         finally:
             os.umask(mask)
-        fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fd = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        holder = _holder(fd)
     except OSError as fault:
         raise FluxschedError(
             f"cannot use the state directory {folder}: {fault.strerror}; choose another with --state-dir"
         ) from None
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            holder = os.read(fd, 20).decode(errors="replace").strip() or "unknown"
+        if holder:
+            pid, host = holder
             raise FluxschedError(
-                f"{folder} is in use by another daemon (pid {holder}): stop it, or give another --state-dir"
-            ) from None
+                f"{folder} is in use by another daemon (pid {pid}{host and ' on the host ' + host}): "
+                "stop it, or give another --state-dir"
+            )
         with suppress(OSError):
-            os.write(fd, b"%-19d\n" % os.getpid())
+            os.ftruncate(fd, os.write(fd, os.fsencode(f"{os.getpid()} {os.uname().nodename}\n")))
+            os.fsync(fd)  # or NFS keeps it from the other hosts
         yield
     finally:
         os.close(fd)

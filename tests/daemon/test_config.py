@@ -2,9 +2,15 @@ from operator import attrgetter
 from pathlib import Path
 
 import pytest
-from msgspec.structs import fields
+from msgspec.inspect import DictType, type_info
 
-from fluxsched.daemon.config import Config, ConfigFile, changes_needing_restart, load_config
+from fluxsched.daemon.config import (
+    FROM_OTHER_TABLES,
+    Config,
+    ConfigFile,
+    changes_needing_restart,
+    load_config,
+)
 from fluxsched.formats.errors import FormatError
 
 
@@ -60,6 +66,11 @@ def test_an_absurd_time_is_bounded_with_a_warning(tmp_path, key, written, taken)
         ("[manager]\ndefault_time_limit = 9\nmax_time_limit = 8", "longer than"),
         ("[manager.user_caps.no-such-user]", "no user 'no-such-user'"),
         ("version = 2\n[future]", "version is 2.*upgrade"),
+        ("[queues.a]\npolicy = 'eazy'", r"queues\.a\.policy cannot be 'eazy': did you mean easy\?"),
+        ("[queues.a]\n[queues.b]\nexclusive = 1", r"queues\.b\.exclusive: Expected bool"),
+        ("[queues.a]\nnodes = 'n[0-'", r"queues\.a: .*n\[0-"),
+        ("scheduler.default_queue = 'b'\n[queues.a]", "default_queue: there is no .* 'b'"),
+        ("[scheduler.queues.a]", r"did you mean queues\?"),
         ("[log", r"c\.toml: "),
         ("[log]\nlevel\u00a0= 'info'", "line 2 has a no-break space"),
         ("[log]\nlevel = 'info\u200b'", r"U\+200B"),
@@ -73,5 +84,10 @@ def test_an_error_names_the_key(tmp_path, text, complaint):
 def test_the_manual_has_every_key_and_its_example_is_valid(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     assert load(tmp_path, manual.split("```")[1].removeprefix("toml")).manager.fair_share
-    keys = [f"{table.name}.{key.name}" for table in fields(ConfigFile)[1:] for key in fields(table.type)]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+    keys = []
+    for table in type_info(ConfigFile).fields[1:]:
+        named = isinstance(table.type, DictType)
+        inside = getattr(table.type.value_type if named else table.type, "fields", ())
+        prefix = table.name + ".NAME" * named
+        keys += [f"{prefix}.{key.name}" for key in inside] or [prefix]
+    assert [key for key in keys if f"`{key}`" not in manual and key not in FROM_OTHER_TABLES] == []

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Core, Settings
 from fluxsched.daemon.links.flux_link import connect_flux
 from fluxsched.daemon.service import annotating, scheduler, session
 from fluxsched.daemon.service.scheduler import CoreFailed, SchedulerService
@@ -92,7 +91,7 @@ async def test_a_lost_link_is_made_anew_with_the_books_from_hello(peer, serve):
     peer.free(gone)
     await peer.listen()
     await peer.until(lambda: job.verdict == GRANT)
-    assert ranks_of(job.r) == [1, 2, 3] and set(service.core.state.running) == {kept.id, job.id}
+    assert ranks_of(job.r) == [1, 2, 3] and set(service.core.running) == {kept.id, job.id}
 
 
 async def test_a_link_that_is_lost_during_the_handshake_is_tried_again(peer, serve):
@@ -266,7 +265,7 @@ async def test_new_settings_during_hello_lose_no_running_job(peer, serve):
     peer.withheld.clear()
     peer.send(hellos[0].refuse(errno.ENODATA))
     await peer.waiting(cores(1))
-    assert service.core.state.settings.policy == "fcfs"
+    assert service.core.settings.policy == "fcfs"
 
 
 async def test_annotations_are_sent_only_when_they_change(peer, serve):

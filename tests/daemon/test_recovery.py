@@ -19,7 +19,7 @@ from tests.daemon.running import Daemon, until
 # On SIGUSR1 the free index takes back a node that a job holds.
 SABOTAGE = """
 import gc, signal
-from fluxsched.core.engine.core import Core
+from fluxsched.core import Core
 from fluxsched.daemon.service import session
 
 def corrupt(*_):
@@ -126,3 +126,67 @@ def test_a_really_full_disk_refuses_changes_and_loses_nothing(tmp_path, monkeypa
             waiting = client.submit(make_jobspec())
             client.release(acknowledged[0])
             assert client.wait(waiting, 20).state == "running"
+
+
+# The core fails once it knows both a job of 13 s and one of 99 s, and whenever it knows one of 14,000 s.
+UNLUCKY = """
+from fluxsched.core import Core
+
+apply, decide = Core.apply, Core.decide
+
+def note(core, event, now):
+    if ask := getattr(event, "ask", None):
+        vars(core).setdefault("seen", []).append(ask.duration)
+    apply(core, event, now)
+
+def fail(core, now):
+    seen = vars(core).get("seen", [])
+    if (13 in seen and 99 in seen) or 14_000 in seen:
+        raise ZeroDivisionError("unlucky")
+    return decide(core, now)
+
+Core.apply, Core.decide = note, fail
+"""
+
+
+@pytest.mark.parametrize("config", ["", "journal.enabled = false"])
+def test_stored_jobs_that_make_the_core_fail_are_denied_and_the_rest_go_on(tmp_path, monkeypatch, config):
+    with Daemon(tmp_path, config=config) as daemon, daemon.client() as client:
+        running, *waiting = (
+            client.submit(make_jobspec(nodes=4, exclusive=True, duration=duration))
+            for duration in (14_000, 99, 99, 13, 99, 13, 99)
+        )
+        granted = client.wait(running).R
+        daemon.kill()
+        (tmp_path / "sitecustomize.py").write_text(UNLUCKY)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        daemon.start()
+        unlucky = [waiting.pop(2), waiting.pop(3)]
+        assert all("unlucky" in client.wait(job, 20).note for job in unlucky)
+        assert [entry["job"] for entry in daemon.logged("a stored job")] == [running, *unlucky]
+        assert granted == client.job(running).R
+        client.release(running)
+        assert client.wait(waiting[0], 20).state == "running"
+        assert [job.id for job in client.jobs()] == waiting
+
+
+FAULTY_QUERIES = """
+from fluxsched.api.server import scheduler_views
+from fluxsched.core import Annotator
+
+def front(*_):
+    yield 1 / 0
+
+Annotator.front, scheduler_views.status = front, lambda _: 1 / 0
+"""
+
+
+def test_a_fault_of_a_query_is_logged_and_scheduling_goes_on(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_QUERIES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Daemon(tmp_path) as daemon, daemon.client() as client, closing(daemon.wire()) as wire:
+        first, second = (client.submit(make_jobspec(nodes=4, exclusive=True)) for _ in range(2))
+        assert "ZeroDivisionError" in until(lambda: daemon.logged("cannot work out"))[0]["exception"]
+        assert wire.call("status")["code"] == Code.INTERNAL
+        client.release(first)
+        assert client.wait(second, 20).state == "running"

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from math import inf
 
-from fluxsched.core.model.decisions import Evict, Grant, Hibernate
+from fluxsched.core import Evict, Grant, Hibernate
 from fluxsched.protocol.message import REQUEST
 
 ENDED = ("done", "cancelled", "denied")

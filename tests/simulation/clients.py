@@ -82,7 +82,7 @@ class Clients:
 
     def _react(self, delay, method, job_id, news):
         def react(manager):
-            job = manager.books.jobs.get(job_id)
+            job = manager.index.jobs.get(job_id)
             if job and self.heard.get(job_id) == news and job.record.step == news[1]:
                 getattr(manager, method)(job, self.world.now)
 
@@ -92,7 +92,7 @@ class Clients:
 
     def submit(self, manager, flood=False):
         chance = self.chance
-        if len(manager.books.jobs) > self.most_jobs and not flood:
+        if len(manager.index.jobs) > self.most_jobs and not flood:
             return
         size = chance.choice(self.sizes) if chance.random() < 0.98 else (("nodes", 99),)
         terms = chance.choice([0, 5, 20, 60]), chance.choice(self.modes), chance.choice([0, 0, 3])
@@ -130,18 +130,18 @@ class Clients:
 
     def flood(self, manager):
         """Many submits at once, most of which are cancelled while they cross their verdicts."""
-        known = set(manager.books.jobs)
+        known = set(manager.index.jobs)
         for _ in range(self.chance.choice([20, 60, 60, 600])):
             self.world.events += 1
             with suppress(ApiError):
                 self.submit(manager, flood=True)
-        doomed = [job for job in manager.books.jobs if job not in known][3:]
+        doomed = [job for job in manager.index.jobs if job not in known][3:]
         for first in range(0, len(doomed), 25):
             self.world.after(self.chance.expovariate(20), self.cancel, doomed[first : first + 25])
 
     def cancel(self, doomed):
         def cancel(manager):
-            for job in filter(None, map(manager.books.jobs.get, doomed)):
+            for job in filter(None, map(manager.index.jobs.get, doomed)):
                 self.world.events += 1
                 scaling.dismiss(manager, job, "cancel", "", self.world.now)
 
@@ -157,10 +157,10 @@ class Clients:
             peer.check("feasibility.check", {"jobspec": jobspec(self.chance.choice(_SIZES))}, answered)
 
     def meddle(self, manager):
-        if not manager.books.jobs:
+        if not manager.index.jobs:
             return
         chance, now = self.chance, self.world.now
-        job = chance.choice(list(manager.books.jobs.values()))
+        job = chance.choice(list(manager.index.jobs.values()))
         match chance.choice(["cancel", "cancel", "hold", "extend", "fail", "scale"]):
             case "cancel":
                 scaling.dismiss(manager, job, "cancel", "", now)

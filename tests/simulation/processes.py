@@ -3,8 +3,7 @@
 import json
 from math import inf
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Refused, Remember
+from fluxsched.core import Core, Refused, Remember
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.manager.manager import Manager
 from fluxsched.manager.peer import Peer
@@ -111,7 +110,7 @@ class SchedulerProcess:
             self.core.apply(event, self.world.now)
         except Refused:
             return False
-        notes = [each for each in self.core.state.out if isinstance(each, Remember)]
+        notes = [each for each in self.core.undelivered if isinstance(each, Remember)]
         self.busy_turns = 0
         self.alarm.set(self.world.now)
         return not notes or self.remember(notes)
@@ -126,7 +125,7 @@ class SchedulerProcess:
             epoch = core.epoch
             if self.journal:
                 core.flush()
-            elif not core.state.out:
+            elif not core.undelivered:
                 core.snapshot()
             self.world.seen["snapshot"] += core.epoch != epoch
             self.alarm.set(self.world.now)
@@ -145,8 +144,8 @@ class ManagerProcess:
     def start(self):
         world = self.world
         self.manager = Manager(self.resources, self.settings, self.store.load(), world.now)
-        self.manager.books.observer = world.holdings.changed
-        records = [job.record for job in self.manager.books.jobs.values()]
+        self.manager.index.observer = world.holdings.changed
+        records = [job.record for job in self.manager.index.jobs.values()]
         world.holdings.restarted(records)
         for record in records:
             world.clients.hear(record, again=True)
@@ -180,18 +179,18 @@ class ManagerProcess:
             messages = self.peer.settle(world.now)
             world.to_scheduler.send(world.broker.downward(messages) if world.broker else messages)
         else:
-            manager.books.touched.clear()
+            manager.index.touched.clear()
             manager.shares.refresh_at = world.now + 5
         if world.broker:  # Flux does not go back on what it has said
             self.commit()
-        elif manager.books.changes and not self._commit_due:
+        elif manager.index.changes and not self._commit_due:
             self._commit_due = True
             world.after(2 * world.lag(), self.commit)
         self.alarm.set(manager.wake_at)
 
     def commit(self):
         self._commit_due = False
-        if self.manager and (changes := self.manager.books.take_changes()):
+        if self.manager and (changes := self.manager.index.take_changes()):
             self.store.save(changes)
             self.world.progressed_at = self.world.events
             for job in changes.jobs.values():

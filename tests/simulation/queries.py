@@ -4,7 +4,7 @@ from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError, encode
 from fluxsched.api.server.scheduler_methods import SchedulerMethods
-from fluxsched.core.queries.annotations import Annotator
+from fluxsched.core import Annotator
 from fluxsched.daemon.job_managers.interface import JobManager
 from tests.simulation.checker import require
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from fluxsched.core.model.settings import POLICIES
+from fluxsched.core import POLICIES
 from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.manager.peer import Peer
 from fluxsched.protocol.hello import Hello

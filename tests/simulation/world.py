@@ -15,9 +15,8 @@ from pyroaring import BitMap
 from structlog.testing import capture_logs
 
 from fluxsched.api.server import scheduler_methods
+from fluxsched.core import POLICIES, Settings, events, status
 from fluxsched.core.engine import core as engine
-from fluxsched.core.model import events
-from fluxsched.core.model.settings import POLICIES, Settings
 from fluxsched.formats.resource_set import parse_resource_set
 from fluxsched.formats.topology import Layout, Level, Topology
 from fluxsched.journal import recorded
@@ -205,8 +204,8 @@ class World:
         manager.targets_changed()
 
     def _pause_by_hand(self):
-        if (core := self.scheduler.core) and core.state.running:
-            job = self.chance.choice(list(core.state.running))
+        if (core := self.scheduler.core) and core.running:
+            job = self.chance.choice(list(core.running))
             self.scheduler.tell(events.Pause(job))
             self.after(self.chance.expovariate(1 / 10), self.scheduler.tell, events.Resume(job))
 
@@ -279,10 +278,13 @@ class World:
             self.seen["done"] == done + 1, "a job for the whole machine did not run, so something has leaked"
         )
         scheduler.core.check()
-        books = scheduler.core.state
-        require(not (books.running or books.waiting.size or scheduler.core.gangs.all), "the core keeps jobs")
+        core = scheduler.core
+        require(
+            not (core.running or core.waiting.size or status.gang_statuses(core, self.now)),
+            "the core keeps jobs",
+        )
         require(not scheduler.recall(), f"notes have outlived their jobs: {scheduler.recall()}")
-        require(not (manager.capped or manager.templates or manager.books.by_gang), "the manager keeps jobs")
+        require(not (manager.capped or manager.templates or manager.index.by_gang), "the manager keeps jobs")
         require(not any(any(manager.held_by(user)) for user in USERS), "a user is charged for nothing")
 
 
@@ -292,7 +294,7 @@ def _undrain(manager, ranks):
 
 
 def _let_go(manager):
-    for job in [job for job in manager.books.jobs.values() if job.record.held]:
+    for job in [job for job in manager.index.jobs.values() if job.record.held]:
         manager.hold(job, False)
 
 

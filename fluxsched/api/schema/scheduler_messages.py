@@ -64,7 +64,7 @@ class Why(Result):
     longest: Variant | None = None
 
 
-class Reservation(Result, omit_defaults=False):
+class Reservation(Result):
     """With no `users` it is for maintenance."""
 
     name: str
@@ -74,6 +74,7 @@ class Reservation(Result, omit_defaults=False):
     hosts: str
     nodes: int
     users: list[int]
+    running: list[int] = field(default_factory=list)  # from `reserve`: the jobs that may run into it
 
 
 class Reserve(Params):
@@ -86,6 +87,7 @@ class Reserve(Params):
     targets: str = ""
     nodes: Annotated[int, Meta(ge=0)] = 0
     users: list[Annotated[int, Meta(ge=0, lt=2**32)]] = field(default_factory=list)
+    force: bool = False  # even over running jobs, which run on
 
 
 class ReservationRef(Params):

@@ -1,27 +1,36 @@
 """What the scheduler knows, in the API's types."""
 
-from math import isinf
-
 from pyroaring import BitMap
 
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
-from fluxsched.core.engine.core import Core
-from fluxsched.core.gangs.gang import Gang, GangEntry
-from fluxsched.core.jobs.state import PendingJob, RunningJob
-from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import FOREVER, QueueEntry
-from fluxsched.core.queries.reasons import gang_reason, plain_reason, reason
-from fluxsched.core.resources.node_type import NodeType
-from fluxsched.core.resources.topology_level import first
-from fluxsched.core.timeline.calendar import Reservation
+from fluxsched.core import (
+    STOPPED,
+    Core,
+    JobState,
+    NodeType,
+    PendingJob,
+    Placement,
+    Reservation,
+    RunningJob,
+    Upcoming,
+    first,
+)
+from fluxsched.core import status as queries
 from fluxsched.formats.idset import format_idset, format_mask
 from fluxsched.formats.topology import Domain
 from fluxsched.protocol.r_writer import write_r
 
+_SHOWN_STATES: dict[JobState | None, api.State] = {
+    JobState.PAUSING: "pausing",
+    JobState.HIBERNATING: "pausing",
+    JobState.PAUSED: "paused",
+    JobState.RESUMING: "resuming",
+}
 
-def state_of(core: Core, running_job: RunningJob) -> api.State:
-    return core.preemption.pauses.state(running_job.id)
+
+def state_of(core: Core, job: RunningJob) -> api.State:
+    return _SHOWN_STATES.get(queries.state_of(core, job.id), "running")
 
 
 def job_record(core: Core, job: PendingJob | RunningJob) -> api.Job:
@@ -30,15 +39,9 @@ def job_record(core: Core, job: PendingJob | RunningJob) -> api.Job:
         record.queue, record.duration, record.role = ask.queue, ask.duration, ask.role
         record.gang = ask.gang.name if ask.gang else ""
     if isinstance(job, PendingJob):
-        record.nodes, record.cores, record.gpus = (
-            job.shape.size.whole,
-            job.shape.size.cores,
-            job.shape.size.gpus,
-        )
-        record.reason_pending, record.t_estimate = (
-            job.told_reason or plain_reason(core, job),
-            job.told_estimate,
-        )
+        size = job.shape.size
+        record.nodes, record.cores, record.gpus = size.whole, size.cores, size.gpus
+        record.reason_pending, record.t_estimate = queries.last_told(core, job)
         return record
     record.state, record.t_start, record.expiration = state_of(core, job), job.start, job.expiration or None
     record.R = write_r(core.cluster, job.placement, job.start, job.expiration)
@@ -49,7 +52,7 @@ def job_record(core: Core, job: PendingJob | RunningJob) -> api.Job:
 
 def resources(core: Core) -> api.Resources:
     cluster = core.cluster
-    held = core.state.timeline.held(cluster.present)
+    held = queries.held(core, cluster.present)
     return api.Resources(
         format_idset(cluster.up),
         format_idset(cluster.down),
@@ -61,8 +64,7 @@ def resources(core: Core) -> api.Resources:
 
 
 def status(core: Core) -> wire.Status:
-    cluster, state = core.cluster, core.state
-    view = state.timeline.view
+    cluster, view = core.cluster, queries.free_now(core)
     total, usable = (
         wire.Amounts(*cluster.totals(Placement(ranks, {}))) for ranks in (cluster.present, cluster.up)
     )
@@ -74,10 +76,10 @@ def status(core: Core) -> wire.Status:
         every.gpus - idle.gpus - view.partial_gpus,
     )
     return wire.Status(
-        state.settings.policy,
-        state.waiting.size,
-        len(state.running),
-        len(core.preemption.pauses.paused),
+        core.settings.policy,
+        core.waiting.size,
+        len(core.running),
+        queries.paused_count(core),
         total,
         usable,
         held,
@@ -96,70 +98,32 @@ def reservation(core: Core, each: Reservation) -> wire.Reservation:
 
 
 def reservations(core: Core) -> list[wire.Reservation]:
-    return [reservation(core, each) for each in core.state.timeline.calendar.reservations.values()]
+    return [reservation(core, each) for each in core.reservations.values()]
 
 
-def planned_running(core: Core, running_job: RunningJob) -> wire.Planned:
-    gang = running_job.ask.gang.name if running_job.ask and running_job.ask.gang else ""
-    nodes, cores, gpus = core.cluster.totals(running_job.placement)
-    state = state_of(core, running_job)
-    return wire.Planned(
-        running_job.id,
-        state,
-        running_job.user,
-        running_job.priority,
-        nodes,
-        cores,
-        gpus,
-        running_job.start,
-        running_job.expiration or None,
-        gang,
-    )
+def planned_running(core: Core, job: RunningJob) -> wire.Planned:
+    gang = job.ask.gang.name if job.ask and job.ask.gang else ""
+    size, times = core.cluster.totals(job.placement), (job.start, job.expiration or None)
+    return wire.Planned(job.id, state_of(core, job), job.user, job.priority, *size, *times, gang)
 
 
-def planned_waiting(group: QueueEntry, start: float | None) -> wire.Planned:
-    job = group.members[0] if isinstance(group, GangEntry) else group
-    assert isinstance(job, PendingJob)
-    size = group.shape.size
-    end = start + group.duration if start is not None and group.duration < FOREVER else None
+def planned_waiting(each: Upcoming) -> wire.Planned:
+    job, size = each.job, (each.size.whole, each.size.cores, each.size.gpus)
     gang = job.ask.gang.name if job.ask.gang else ""
-    return wire.Planned(
-        group.id, "pending", job.user, job.priority, size.whole, size.cores, size.gpus, start, end, gang
-    )
+    return wire.Planned(job.id, "pending", job.user, job.priority, *size, each.start, each.end, gang)
 
 
-def gang_record(core: Core, gang: Gang, now: float) -> wire.Gang:
-    _, cores, gpus = core.cluster.totals(core.gangs.floors.kept(gang))
-    waiting_roles = [job.ask.role for job in gang.waiting.values()]
+def gang_record(gang: queries.GangStatus) -> wire.Gang:
     roles = [
         wire.GangRole(
-            each.name, each.min, each.max, gang.running_roles[each.name], waiting_roles.count(each.name)
+            role.name, role.min, role.max, gang.running_roles[role.name], gang.waiting_roles[role.name]
         )
-        for each in gang.terms.roles
+        for role in gang.terms.roles
     ]
-    deadline = None if gang.deadline is None or isinf(gang.deadline) else gang.deadline
-    record = wire.Gang(
-        gang.key[1],
-        gang.key[0],
-        "assembling",
-        gang.terms.min,
-        list(gang.running),
-        list(gang.waiting),
-        roles,
-        "",
-        deadline,
-        cores,
-        gpus,
+    return wire.Gang(
+        *(gang.name, gang.user, gang.phase, gang.terms.min, gang.running, gang.waiting, roles),
+        *(gang.waits_for, gang.deadline, gang.kept.cores, gang.kept.gpus),
     )
-    if gang.running:
-        record.phase = "ending" if gang.ending else "running"
-    elif gang.entry:
-        record.phase = "queued" if gang.entry.queued else "preempting"
-    if group := gang.entry or next(iter(gang.single.values()), None):
-        record.waits_for = reason(core, group, now)
-    elif gang.waiting:
-        record.waits_for = gang_reason(gang, numbers=True)
-    return record
 
 
 def _domain(domain: Domain) -> wire.Domain:
@@ -177,7 +141,7 @@ def _kind(kind: NodeType) -> wire.NodeKind:
 
 
 def graph(core: Core, wanted: BitMap, limit: int) -> wire.Graph:
-    cluster, state = core.cluster, core.state
+    cluster = core.cluster
     ranks = first(wanted, limit)
     nodes = {}
     for rank in ranks:
@@ -186,14 +150,10 @@ def graph(core: Core, wanted: BitMap, limit: int) -> wire.Graph:
         properties = [name for name, having in cluster.properties.items() if rank in having]
         kind = cluster.node_types.index(cluster.type_of[rank])
         nodes[rank] = wire.Node(rank, cluster.hosts.name(rank), rank in cluster.up, kind, groups, properties)
-    placements: list[tuple[int | None, Placement]] = [
-        (job, each.placement) for job, each in state.running.items()
-    ]
-    placements += [(None, placement) for _, holder, placement in state.timeline.by_end if holder < 0]
-    for job, placement in placements:
+    for job, placement in queries.holders(core):
         for rank in placement.ranks & ranks if placement.touches(ranks) else ():
             cores, gpus, memory = cluster.share(placement, rank)
-            paused = job in core.preemption.pauses.paused
+            paused = job is not None and queries.state_of(core, job) in STOPPED
             nodes[rank].holders.append(
                 wire.Holder(job, format_mask(cores), format_mask(gpus), memory, paused)
             )

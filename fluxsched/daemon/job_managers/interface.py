@@ -8,7 +8,7 @@ from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.api.schema.scheduler_messages import IdStyle, Why
 from fluxsched.api.server.server import Server
 from fluxsched.api.transport.security import Security
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Settings
 from fluxsched.daemon.config import Config
 from fluxsched.daemon.options import Options
 from fluxsched.formats.errors import quoted

@@ -5,7 +5,7 @@ import time
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
-from fluxsched.core.model.decisions import Cancelled, Decision, Deny, Evict, Grant, Hibernate, Stop
+from fluxsched.core import Cancelled, Decision, Deny, Evict, Grant, Hibernate, Stop, status
 
 if TYPE_CHECKING:
     from fluxsched.daemon.service.scheduler import SchedulerService
@@ -45,7 +45,7 @@ class Counters:
     def _decided(self, decisions: list[Decision]) -> None:
         core = self.scheduler.core if self.scheduler else None
         assert core
-        running, waited = core.state.running, self.waits.observe
+        running, waited = core.running, self.waits.observe
         for decision in decisions:
             if type(decision) is Grant:
                 if running_job := running.get(decision.id):
@@ -54,10 +54,10 @@ class Counters:
                 self.denials += 1
             elif type(decision) is Cancelled:
                 self.cancels += 1
-            elif isinstance(decision, Evict | Stop | Hibernate):
-                paused = core.preemption.pauses.paused.get(decision.id)
-                if not (paused and paused.by_hand):
-                    self.preemptions[_PREEMPTIONS[type(decision)]] += 1
+            elif isinstance(decision, Evict | Stop | Hibernate) and not status.paused_by_hand(
+                core, decision.id
+            ):
+                self.preemptions[_PREEMPTIONS[type(decision)]] += 1
 
     def _turned(self, seconds: float) -> None:
         assert self.scheduler

@@ -1,17 +1,21 @@
-"""The daemon's figures as Prometheus metrics. It is imported by the first scrape."""
+"""The daemon's figures as Prometheus metrics, served by prometheus_client on threads of its own."""
 
+import asyncio
+import socket
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from socketserver import TCPServer
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+import structlog
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from fluxsched.api.server.scheduler_views import status
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.placement import Placement
+from fluxsched.api.server import scheduler_views
+from fluxsched.core import Core, Placement, status
 from fluxsched.daemon.metrics.counters import Counters, Histogram
 
 if TYPE_CHECKING:
@@ -19,21 +23,52 @@ if TYPE_CHECKING:
 
 _PREFIX = "fluxsched_"
 _RESOURCES = ("nodes", "cores", "gpus")
+MAX_SCRAPERS = 64
+
+_PATIENCE = 10.0
+_REST = 9  # times the work of a scrape, so that scrapers get at most a tenth of the loop
+
+log = structlog.get_logger()
+
+
+def serve(metrics: "Metrics", host: str, port: int) -> TCPServer:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(metrics)
+    ProcessCollector(registry=registry)
+    server, _ = start_http_server(port, host, registry)
+    # The library sets no limit on scrapers, and prints a traceback for each that hangs up.
+    vars(server).update(verify_request=_admit, handle_error=lambda *_: None)
+    return server
+
+
+def _admit(scraper: socket.socket, address: object) -> bool:
+    scraper.settimeout(_PATIENCE)
+    return threading.active_count() <= MAX_SCRAPERS
 
 
 class Metrics(Collector):
-    def __init__(self, counters: Counters, manager: "ManagerService | None") -> None:
-        self._counters, self._manager = counters, manager
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+    def __init__(
+        self, counters: Counters, manager: "ManagerService | None", loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._counters, self._manager, self._loop = counters, manager, loop
+        self._one_at_a_time = asyncio.Lock()
 
-    def render(self, accept: str) -> tuple[bytes, str]:
-        """The page and its content type. It reads the books, so call it on the daemon's loop."""
-        encode, content_type = choose_encoder(accept)
-        return encode(self._registry), content_type
+    def collect(self) -> list[Metric]:
+        """The samples are taken on the daemon's loop, so that a scrape never sees half of a change."""
+        return asyncio.run_coroutine_threadsafe(self._sample(), self._loop).result(_PATIENCE)
 
-    def collect(self) -> Iterator[Metric]:
+    async def _sample(self) -> list[Metric]:
+        samples: list[Metric] = []
+        async with self._one_at_a_time:
+            began = time.perf_counter()
+            try:
+                samples.extend(self._families())
+            except Exception:
+                log.exception("cannot work out all of the metrics")
+            await asyncio.sleep(_REST * (time.perf_counter() - began))
+        return samples
+
+    def _families(self) -> Iterator[Metric]:
         counters = self._counters
         yield _histogram("loop_lag_seconds", "How late the event loop runs a timer.", counters.loop_lag)
         if self._manager:
@@ -42,7 +77,7 @@ class Metrics(Collector):
             core = counters.scheduler.core
             yield _gauge("ready", "Whether the scheduler is connected to its job manager.", core is not None)
             yield from _of_decisions(counters)
-            yield from _of_books(core) if core else ()
+            yield from _of_core(core) if core else ()
 
 
 def _of_decisions(counters: Counters) -> Iterator[Metric]:
@@ -57,8 +92,8 @@ def _of_decisions(counters: Counters) -> Iterator[Metric]:
     yield _fill(preemptions, counters.preemptions)
 
 
-def _of_books(core: Core) -> Iterator[Metric]:
-    state, cluster, now = core.state, core.cluster, status(core)
+def _of_core(core: Core) -> Iterator[Metric]:
+    cluster, now = core.cluster, scheduler_views.status(core)
     yield _gauge("queue_depth", "Jobs that wait in the scheduler's queue.", now.waiting)
     yield _gauge("running_jobs", "Jobs that hold resources, paused ones included.", now.running)
     yield _gauge("paused_jobs", "Jobs that are paused, pausing or resuming.", now.paused)
@@ -70,7 +105,7 @@ def _of_books(core: Core) -> Iterator[Metric]:
     yield _by_resource("resources_held", "What jobs hold, or is kept for them.", held)
     used = {name: min(1.0, held[name] / total[name]) if total[name] else 0.0 for name in _RESOURCES}
     yield _by_resource("utilization_ratio", "The share of the machine that is held.", used)
-    view = state.timeline.view
+    view = status.free_now(core)
     _, idle_cores, idle_gpus = cluster.totals(Placement(view.idle & cluster.up, {}))
     down = [view.partial[rank] for rank in view.open - cluster.up]
     cores = view.partial_cores - sum(share[0].bit_count() for share in down)
@@ -83,7 +118,7 @@ def _of_books(core: Core) -> Iterator[Metric]:
 
 def _of_manager(service: "ManagerService") -> Iterator[Metric]:
     manager = service.manager
-    yield _gauge("active_jobs", "Jobs of the embedded manager that have not ended.", len(manager.books.jobs))
+    yield _gauge("active_jobs", "Jobs of the embedded manager that have not ended.", len(manager.index.jobs))
     yield _gauge("capped_jobs", "Jobs that wait for their user's cap.", len(manager.capped))
     yield _counter("refused_submits", "Submits that were refused as impossible.", service.refused_submits)
     yield _counter("failed_commits", "Commits that the store refused.", service.failed_commits)

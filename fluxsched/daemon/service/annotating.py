@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.queries.annotations import Annotation, Annotator
+from fluxsched.core import Annotation, Annotator, Core
 
 _QUIET = 0.03  # seconds without news after which the queue counts as settled
 _LONGEST_WAIT = 1.0  # for a queue that never settles, unless the work is so long that it needs more rest
@@ -29,7 +28,7 @@ class Annotating:
 
     def notice(self) -> None:
         """Call after each turn."""
-        if self._core.state.waiting.size:
+        if self._core.waiting.size:
             self._news.set()
 
     async def _pass(self, work: Iterator[list[Annotation]], pace: float) -> float:

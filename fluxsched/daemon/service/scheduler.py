@@ -8,14 +8,11 @@ from typing import Any
 
 import structlog
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Decision, Refused, Remember
-from fluxsched.core.model.events import Configure, Event, Inventory
-from fluxsched.core.model.orders import load_order
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Core, Decision, Event, Inventory, Refused, Remember, Settings, events, load_order
 from fluxsched.daemon.service.collector import collect_everything
 from fluxsched.daemon.service.session import Session
 from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
+from fluxsched.daemon.service.suspects import GuardedCore, GuardedRecordedCore, Start
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.formats.topology import Topology
@@ -58,6 +55,8 @@ class SchedulerService:
         self._notes = StateStore(state_dir / FILE_NAME)
         self._recorded: RecordedCore | None = None
         self._session: Session | None = None
+        self._culprits: dict[int, str] = {}  # the stored jobs that make the core fail, and how
+        self._refused = False
 
     @property
     def core(self) -> Core | None:
@@ -65,7 +64,7 @@ class SchedulerService:
 
     def configure(self, settings: Settings) -> None:
         if self._session and self.conversation and self.conversation.core:
-            self.tell(Configure(settings))
+            self.tell(events.Configure(settings))
         elif settings.order:
             load_order(settings.order)
         self.settings = settings
@@ -76,18 +75,21 @@ class SchedulerService:
             raise Refused("the scheduler is not connected to its job manager yet; try again")
         core = self.conversation.core
         core.apply(event, time.time())
-        notes = [each for each in core.state.out if isinstance(each, Remember)]
-        stored = not notes or self.remember(notes)
+        notes = [each for each in core.undelivered if isinstance(each, Remember)]
+        self._refused = bool(notes) and not self._notes.save(notes)
         self._session.wake()
-        return stored
+        return not self._refused
 
     # What a conversation asks of its host
 
     def make_core(self, inventory: Inventory) -> Core:
+        core: GuardedCore
         if self._journal is None:
-            return Core(self.settings, inventory)
-        self._recorded = RecordedCore(self.settings, inventory, self._journal, time.time())
-        return self._recorded
+            core = GuardedCore(self.settings, inventory)
+        else:
+            core = self._recorded = GuardedRecordedCore(self.settings, inventory, self._journal, time.time())
+        core.start, core.culprits = Start(self.settings, inventory, time.time()), self._culprits
+        return core
 
     def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
         return self._overlay(resources, topology) if self._overlay else topology
@@ -96,6 +98,10 @@ class SchedulerService:
         return self._notes.load()
 
     def remember(self, notes: list[Remember]) -> bool:
+        if self._refused:  # the client has heard so, and a second try must not make it happen after all
+            self._refused = False
+            self._notes.stage(notes)
+            return False
         return self._notes.save(notes)
 
     def decided(self, decisions: list[Decision]) -> None:
@@ -120,6 +126,9 @@ class SchedulerService:
                 try:
                     link = await connect()
                     await self._converse(link, begin(self) if begin else Conversation(self, broker))
+                except CoreFailed:
+                    if not await self._blame_stored_jobs():
+                        raise
                 except (LinkLost, Taken, ShutDown) as fault:
                     conversation, self.conversation = self.conversation, None
                     has_talked = has_talked or (conversation is not None and not isinstance(fault, Taken))
@@ -139,6 +148,20 @@ class SchedulerService:
                 delay = min(2 * delay, _LONGEST_DELAY)
         finally:
             self._notes.close()
+
+    async def _blame_stored_jobs(self) -> bool:
+        """Returns whether a new conversation can now succeed."""
+        conversation, self.conversation = self.conversation, None
+        core = conversation.core if conversation else None
+        found = await core.start.culprits() if isinstance(core, GuardedCore) and core.start else {}
+        for job, fault in found.items():
+            log.error(
+                "a stored job makes the scheduler fail: it is denied, or if running only keeps its resources",
+                job=job,
+                why=fault,
+            )
+        self._culprits |= found
+        return bool(found)
 
     async def _converse(self, link: Link, conversation: Conversation) -> None:
         self.conversation = conversation

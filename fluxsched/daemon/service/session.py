@@ -7,8 +7,7 @@ from math import inf
 
 import structlog
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.queries.annotations import Annotation
+from fluxsched.core import Annotation, Core, Slices
 from fluxsched.daemon.service.annotating import Annotating
 from fluxsched.daemon.service.collector import collect_everything
 from fluxsched.protocol.conversation import Conversation
@@ -19,8 +18,8 @@ _FLUSH_DELAY = 0.02
 _BACKLOG = 2048
 _STANDING_EVERY = 3.0
 _CHECK_EVERY = 10.0
-_CHECK_SHARE = 1000  # the books are checked at most a thousandth of the time
-_MOST_CHECKED = 10_000  # jobs; with more, a check would stall the loop
+_CHECK_SHARE = 100  # the invariants are checked at most a hundredth of the time
+_SLICE = 0.0005
 
 log = structlog.get_logger()
 
@@ -126,7 +125,7 @@ class Session:
             self._spawn(work)
         self._spawn(self._keep_standing())
         self._on_ready()
-        log.info("scheduling", nodes=len(core.cluster.present), running=len(core.state.running))
+        log.info("scheduling", nodes=len(core.cluster.present), running=len(core.running))
 
     async def _keep_standing(self) -> None:
         while True:
@@ -144,7 +143,15 @@ async def _keep_checking(core: Core) -> None:
     took = 0.0
     while True:
         await asyncio.sleep(max(_CHECK_EVERY, took * _CHECK_SHARE))
-        if core.state.waiting.size + 4 * len(core.state.running) <= _MOST_CHECKED:
+        took = await _in_slices(core.check_in_slices())
+
+
+async def _in_slices(work: Slices[None]) -> float:
+    """Lets the loop run between slices. Returns the time that it worked."""
+    worked, began = 0.0, time.perf_counter()
+    for _ in work:
+        if (spent := time.perf_counter() - began) > _SLICE:
+            worked += spent
+            await asyncio.sleep(0)
             began = time.perf_counter()
-            core.check()
-            took = time.perf_counter() - began
+    return worked + time.perf_counter() - began

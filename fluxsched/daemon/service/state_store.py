@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from fluxsched.core.model.decisions import Remember
+from fluxsched.core import Remember
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.manager.transactions import transaction
 
