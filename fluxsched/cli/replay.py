@@ -11,7 +11,8 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from fluxsched.core.model.settings import POLICIES, PolicyName
+from fluxsched.cli.output import show, show_json
+from fluxsched.core import POLICIES, PolicyName, Settings
 from fluxsched.formats.errors import FluxschedError, counted, quoted
 from fluxsched.formats.request import PreemptMode
 from fluxsched.formats.text import name_of
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from fluxsched.replay.trace import Trace
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_ALL = get_args(PolicyName)
 
 
 def _policies(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -34,18 +36,20 @@ def _policies(ctx: click.Context, param: click.Parameter, values: tuple[str, ...
 @click.argument("source", metavar="TRACE", required=False, type=click.Path(path_type=Path, allow_dash=True))
 @click.option("--synthetic", type=click.IntRange(1, 10**7), metavar="JOBS", help="Generate the workload.")
 @click.option("--seed", default=1, show_default=True, help="The seed of --synthetic.")
-@click.option("--resources", type=_FILE, help="The machine: RFC 20 JSON or a TOML cluster file.")
+@click.option("--resources", type=_FILE, help="The machine: RFC 20 JSON, TOML or a CSV node list.")
+@click.option("--config", type=_FILE, help="A daemon's configuration, to try its teams, queues and policy.")
 @click.option(
     "--policy",
     "policies",
     multiple=True,
     metavar="NAME",
     callback=_policies,
-    help=f"{', '.join(POLICIES)} or all. Give several to compare them.  [default: easy, or a journal's own]",
+    help=f"{', '.join(POLICIES)} or all. Give several to compare them.  [default: easy, or the trace's own]",
 )
 @click.option("--order", metavar="NAME", help="An installed queue order.")
 @click.option("--load", default=1.0, metavar="FACTOR", help="Let jobs arrive this many times as fast.")
 @click.option("--preempt", type=click.Choice(get_args(PreemptMode)), help="Make every job preemptible so.")
+@click.option("--requeue", is_flag=True, help="A job that preemption cancels is queued again, to start over.")
 @click.option("--columns", multiple=True, metavar="FIELD=COLUMN,...", help="The columns of a CSV job table.")
 @click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="How to read a date like 01/02/2024.")
 @click.option(
@@ -64,10 +68,12 @@ def replay(
     synthetic: int | None,
     seed: int,
     resources: Path | None,
+    config: Path | None,
     policies: list[PolicyName],
     order: str | None,
     load: float,
     preempt: PreemptMode | None,
+    requeue: bool,
     columns: tuple[str, ...],
     dates: str | None,
     gpu_parts: int | None,
@@ -78,12 +84,14 @@ def replay(
 ) -> None:
     """Play a workload through the scheduler, on a simulated clock.
 
-    TRACE is an SWF log, the output of `sacct` or of `flux jobs -a --json`, a CSV job
-    table, a JSON Lines trace, or a daemon's journal or state directory. It may be gzipped; - is a pipe.
+    TRACE is an SWF log, the output of `sacct` or of `flux jobs -a --json`, a CSV job table, a JSON Lines
+    trace, a shadow's record, or a daemon's journal or state directory. It may be gzipped; - is a pipe.
     """
     from fluxsched.replay import machines, report
-    from fluxsched.replay.compare import run_all
+    from fluxsched.replay.compare import run_all, variants_of
     from fluxsched.replay.figures import measure
+    from fluxsched.replay.findings import findings_of
+    from fluxsched.replay.outcome import NO_WINDOW, REAL, real_outcome
 
     if (source is None) == (synthetic is None):
         raise click.UsageError("give a TRACE, or else --synthetic with a number of jobs")
@@ -91,43 +99,53 @@ def replay(
         raise click.UsageError("--load is a number above 0")
     stream = sys.stdin.buffer if str(source) == "-" else source
     if verify:
-        if stream is None or resources or policies or order or load != 1 or preempt or schedule or plot:
+        if stream is None or any(
+            (resources, config, policies, order, load != 1, preempt, requeue, schedule, plot)
+        ):
             raise click.UsageError("--verify plays a journal just as it was, so it takes only --json")
         ctx.exit(0 if _verify(stream, as_json) else 1)
     _check_outputs(
-        [path for path in (schedule, plot) if path], [path for path in (source, resources) if path]
+        [path for path in (schedule, plot) if path], [path for path in (source, resources, config) if path]
     )
     if plot:
         from fluxsched.replay import plots
 
         plots.check(plot)
-    trace = _load(stream, synthetic or 0, seed, resources, columns, dates, gpu_parts)
+    day_first = None if dates is None else dates == "dmy"
+    trace = _load(stream, synthetic or 0, seed, resources, columns, day_first, gpu_parts or 0)
     if load != 1:
         trace.scale(load)
     if preempt:
         trace.preempt(preempt)
+    trace.requeue = requeue
     inventory = trace.inventory or machines.choose(trace)
-    base = trace.settings if order is None else replace(trace.settings, order=order)
-    names = policies or [base.policy]
-    window = plots.window(trace, inventory) if plot else (math.inf, -math.inf)
-    outcomes = run_all(trace, inventory, [replace(base, policy=name) for name in names], window)
-    results = [measure(trace, inventory, name, each) for name, each in zip(names, outcomes, strict=True)]
+    base = _settings(trace, config)
+    base = base if order is None else replace(base, order=order)
+    recorded = trace.recorded
+    variants = variants_of(base, policies or (_ALL if recorded else ()), with_own=not policies)
+    window = plots.window(trace, inventory) if plot else NO_WINDOW
+    outcomes = run_all(trace, inventory, variants, window)
+    results = [measure(trace, inventory, name, outcome) for name, outcome in outcomes.items()]
+    findings = findings_of(trace, recorded, outcomes[results[0].policy]) if recorded else None
+    if recorded and load == 1:
+        real = real_outcome(trace, recorded, window)
+        results.insert(0, measure(trace, recorded.inventory, REAL, real))
+        outcomes = {REAL: real} | outcomes if inventory is recorded.inventory else outcomes
+    teams: list[str] = []
     if as_json:
-        shown = [msgspec.to_builtins(each) | {"notes": trace.notes} for each in results]
-        several = {"policies": dict(zip(names, shown, strict=True))}
-        click.echo(msgspec.json.encode(several if len(shown) > 1 else shown[0]))
+        show_json(report.summary(results, trace.notes, findings, len(policies) > 1))
     else:
         click.echo(f"{trace.kind} on {machines.describe(inventory)}")
         report.print_table(results)
-        for line in trace.notes + report.skipped_lines(results):
-            click.echo(line)
-    for name, outcome in zip(names, outcomes, strict=True) if schedule else ():
+        show([*trace.notes, *report.skipped_lines(results), *(findings.lines() if findings else ())])
+    for name, outcome in outcomes.items() if schedule else ():
         assert schedule
-        with _writing(schedule if len(names) == 1 else schedule.with_stem(f"{schedule.stem}.{name}")) as path:
-            report.write_schedule(path, trace, outcome)
+        is_main = len(policies) <= 1 and name == next(iter(variants))
+        with _writing(schedule if is_main else schedule.with_stem(f"{schedule.stem}.{name}")) as path:
+            report.write_schedule(path, trace, outcome, teams)
     if plot:
         with _writing(plot):
-            plots.draw(plot, trace, inventory, dict(zip(names, outcomes, strict=True)))
+            plots.draw(plot, trace, inventory, outcomes)
 
 
 def _load(
@@ -136,31 +154,32 @@ def _load(
     seed: int,
     resources: Path | None,
     columns: tuple[str, ...],
-    dates: str | None,
-    gpu_parts: int | None,
+    day_first: bool | None,
+    gpu_parts: int,
 ) -> "Trace":
-    from fluxsched.importers.cluster import load_resources
     from fluxsched.replay.readers import read_trace
     from fluxsched.replay.readers.columns import parse_column_map
-    from fluxsched.replay.readers.json_lines import inventory_of
+    from fluxsched.replay.readers.node_table import read_machine
     from fluxsched.replay.synthetic import generate
 
     notes: list[str] = []
-    inventory = inventory_of(load_resources(resources), notes) if resources else None
+    inventory = read_machine(resources, notes) if resources else None
     if source is None:
         trace = generate(synthetic, seed)
     else:
-        day_first = None if dates is None else dates == "dmy"
+        mapped = parse_column_map(columns)
         trace = read_trace(
-            source,
-            machine=inventory,
-            columns=parse_column_map(columns),
-            day_first=day_first,
-            gpu_parts=gpu_parts or 0,
+            source, machine=inventory, columns=mapped, day_first=day_first, gpu_parts=gpu_parts
         )
     trace.inventory = inventory or trace.inventory
     trace.notes += notes
     return trace
+
+
+def _settings(trace: "Trace", path: Path | None) -> Settings:
+    from fluxsched.daemon.config import load_config
+
+    return load_config(path).scheduler if path else trace.settings
 
 
 def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:

@@ -4,15 +4,17 @@ import gc
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
-from fluxsched.core.model.events import Inventory
-from fluxsched.core.model.settings import Settings
+from msgspec.structs import replace
+
+from fluxsched.core import Inventory, PolicyName, Settings
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.replay.simulator import Outcome, Simulator
+from fluxsched.replay.outcome import Outcome, Window
+from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.trace import Trace
 
 _inherited: list[Callable[[int], Outcome]] = []  # forked workers find the trace here, without a copy
@@ -22,13 +24,22 @@ def _work(number: int) -> Outcome:
     return _inherited[-1](number)
 
 
+def variants_of(base: Settings, policies: Sequence[PolicyName], with_own: bool) -> dict[str, Settings]:
+    """Settings by the name to show them under. A policy that is named holds for every queue."""
+    is_mixed = any(queue.policy not in (None, base.policy) for queue in base.queues)
+    own: dict[str, Settings] = {"configured" if is_mixed else base.policy: base} if with_own else {}
+    queues = tuple(replace(queue, policy=None) for queue in base.queues)
+    return own | {name: replace(base, policy=name, queues=queues) for name in policies}
+
+
 def run_all(
-    trace: Trace, inventory: Inventory, settings: Sequence[Settings], window: tuple[float, float]
-) -> list[Outcome]:
-    names = [each.policy for each in settings]
+    trace: Trace, inventory: Inventory, variants: Mapping[str, Settings], window: Window
+) -> dict[str, Outcome]:
+    names, settings = list(variants), list(variants.values())
     if len(settings) == 1:
         with _progress(names, len(trace.jobs)) as show:
-            return [Simulator(trace, inventory, settings[0], window).run(lambda done: show([done]))]
+            simulator = Simulator(trace, inventory, settings[0], window)
+            return {names[0]: simulator.run(lambda done: show([done]))}
     context = multiprocessing.get_context("fork")
     done: Any = context.RawArray("q", len(settings))
 
@@ -51,7 +62,7 @@ def run_all(
                 for worker in context.active_children():
                     worker.terminate()
                 raise
-            return [future.result() for future in futures]
+            return {name: future.result() for name, future in zip(names, futures, strict=True)}
     except BrokenExecutor:
         raise FluxschedError("a replay was killed, perhaps for memory: run one policy at a time") from None
     finally:

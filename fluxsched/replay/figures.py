@@ -2,27 +2,36 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.replay.machines import totals
-from fluxsched.replay.simulator import Outcome
+from fluxsched.replay.outcome import Outcome, served
 from fluxsched.replay.trace import Job, Trace
 
 _SHORTEST_RUN = 10.0  # the bound of bounded slowdown
 
 
-class Figures(Struct):
-    policy: str
+class Work(Struct):
+    """Of all jobs, or of one team's."""
+
     jobs: int
-    skipped: int
     mean_wait: float
     median_wait: float
     p99_wait: float
     max_wait: float
     mean_bounded_slowdown: float
+    core_hours: float
+    gpu_hours: float
+    preempted: int  # jobs, each counted once
+
+
+class Figures(Work, omit_defaults=True):
+    policy: str
+    skipped: int
     utilization: float
     gpu_utilization: float | None
     makespan: float
@@ -32,42 +41,21 @@ class Figures(Struct):
     lost_core_hours: float
     skipped_by_reason: dict[str, int]
     machine: dict[str, int]
+    teams: dict[str, Work] = {}
 
 
-def served(trace: Trace, outcome: Outcome) -> Iterator[tuple[int, Job, float]]:
-    """Index, job and wait of each job that started. Time spent paused or hibernated is waiting too."""
-    breaks = outcome.breaks
-    for index, (job, start) in enumerate(zip(trace.jobs, outcome.start, strict=True)):
-        if not math.isnan(start):
-            wait = start - outcome.submit[index]
-            if index in breaks:
-                wait += sum(until - since for since, until in breaks[index])
-            yield index, job, wait
-
-
-def measure(trace: Trace, inventory: Inventory, policy: str, outcome: Outcome) -> Figures:
-    waits = []
-    slowdown = 0.0
-    for _, job, wait in served(trace, outcome):
-        waits.append(wait)
-        slowdown += max(1.0, (wait + job.run) / max(job.run, _SHORTEST_RUN))
-    count = len(waits)
-    waits = sorted(waits) or [0.0]
-    nodes, cores, gpus = totals(inventory)
+def measure(trace: Trace, inventory: Inventory, name: str, outcome: Outcome) -> Figures:
+    whole = _sum_up(served(trace, outcome), outcome)
+    nodes, cores, gpus = totals(inventory.entries)
     first = next((job.submit for _, job, _ in served(trace, outcome)), 0.0)
     span = max((end for end in outcome.end if not math.isnan(end)), default=first) - first
     skipped = trace.skipped + outcome.unserved
     return Figures(
-        policy=policy,
-        jobs=count,
+        **asdict(whole),
+        policy=name,
         skipped=skipped.total(),
-        mean_wait=statistics.fmean(waits),
-        median_wait=statistics.median(waits),
-        p99_wait=waits[math.ceil(0.99 * len(waits)) - 1],
-        max_wait=waits[-1],
-        mean_bounded_slowdown=slowdown / (count or 1),
-        utilization=outcome.core_seconds / (cores * span or 1),
-        gpu_utilization=outcome.gpu_seconds / (gpus * span or 1) if gpus else None,
+        utilization=whole.core_hours * 3600 / (cores * span or 1),
+        gpu_utilization=whole.gpu_hours * 3600 / (gpus * span or 1) if gpus else None,
         makespan=span,
         preemptions=sum(outcome.preemptions.values()),
         preemptions_by_mode=outcome.preemptions,
@@ -75,4 +63,37 @@ def measure(trace: Trace, inventory: Inventory, policy: str, outcome: Outcome) -
         lost_core_hours=outcome.lost_core_seconds / 3600,
         skipped_by_reason=dict(skipped.most_common()),
         machine={"nodes": nodes, "cores": cores, "gpus": gpus},
+    )
+
+
+def by_team(trace: Trace, outcome: Outcome, teams: Sequence[str]) -> dict[str, Work]:
+    """`teams` has each job's."""
+    jobs: dict[str, list[tuple[int, Job, float]]] = {team: [] for team in sorted(set(teams))}
+    for each in served(trace, outcome):
+        jobs[teams[each[0]]].append(each)
+    return {team: _sum_up(own, outcome) for team, own in jobs.items()}
+
+
+def _sum_up(jobs: Iterable[tuple[int, Job, float]], outcome: Outcome) -> Work:
+    waits, preempted = [], 0
+    slowdown = core_seconds = gpu_seconds = 0.0
+    for index, job, wait in jobs:
+        waits.append(wait)
+        slowdown += max(1.0, (wait + job.run) / max(job.run, _SHORTEST_RUN))
+        cores, gpus = outcome.held(index)
+        core_seconds += cores * outcome.worked[index]
+        gpu_seconds += gpus * outcome.worked[index]
+        preempted += index in outcome.evicted or index in outcome.breaks
+    count = len(waits)
+    waits = sorted(waits) or [0.0]
+    return Work(
+        jobs=count,
+        mean_wait=statistics.fmean(waits),
+        median_wait=statistics.median(waits),
+        p99_wait=waits[math.ceil(0.99 * len(waits)) - 1],
+        max_wait=waits[-1],
+        mean_bounded_slowdown=slowdown / (count or 1),
+        core_hours=core_seconds / 3600,
+        gpu_hours=gpu_seconds / 3600,
+        preempted=preempted,
     )

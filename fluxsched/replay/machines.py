@@ -5,14 +5,18 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.hostlist import MAX_HOSTS
 from fluxsched.formats.request import Vertex
-from fluxsched.formats.resource_set import Entry
-from fluxsched.replay.trace import GPUS_IN_A_NODE, Job, Trace
+from fluxsched.formats.resource_set import Entry, ResourceSet
+from fluxsched.formats.scheduling import read_scheduling
+from fluxsched.formats.topology import Topology
+from fluxsched.replay.requests import GPUS_IN_A_NODE
+from fluxsched.replay.trace import Job, Trace
 
 _LOAD = 0.8
 _MOST_IN_A_NODE = 4096
@@ -22,7 +26,7 @@ _REMEDY = "describe the machine with --resources"
 class _Need(NamedTuple):
     nodes: int = 0
     cores: int = 0
-    gpus: int = 0
+    gpus: float = 0
     node_cores: int = 0  # the most that must be in one node
     node_gpus: int = 0
     whole: bool = False
@@ -36,9 +40,8 @@ def uniform(nodes: int, cores: int, gpus: int = 0) -> Inventory:
     return Inventory([entry], f"node[0-{nodes - 1}]", {}, ranks.copy())
 
 
-def totals(inventory: Inventory) -> tuple[int, int, int]:
+def totals(entries: list[Entry]) -> tuple[int, int, int]:
     """Nodes, cores and GPUs."""
-    entries = inventory.entries
     return (
         sum(len(entry.ranks) for entry in entries),
         sum(len(entry.ranks) * entry.cores.bit_count() for entry in entries),
@@ -51,14 +54,32 @@ def has_memory(inventory: Inventory | None) -> bool:
     return bool(inventory and any(layout.memory for _, layout in inventory.topology.layouts))
 
 
+def count_names(inventory: Inventory | None) -> tuple[set[str], set[str]]:
+    """The counts that the whole cluster has, and those that nodes or groups of nodes have."""
+    topology = inventory.topology if inventory else Topology()
+    local = [layout.stocks for _, layout in topology.layouts]
+    local += [stocks for level in topology.levels for stocks in level.stocks.values()]
+    return {each.type for each in topology.stocks}, {each.type for stocks in local for each in stocks}
+
+
+def inventory_of(resources: ResourceSet, notes: list[str]) -> Inventory:
+    """The machine for a replay, whose clock has nothing to do with the times in an R."""
+    try:
+        key = read_scheduling(resources)
+    except FormatError as fault:  # the daemon goes on too
+        notes.append(f"Replayed without the machine's topology: {fault}.")
+        key = None
+    return replace(Inventory.of(resources, topology=key.topology if key else None), expiration=0.0)
+
+
 def describe(inventory: Inventory) -> str:
-    nodes, cores, gpus = totals(inventory)
+    nodes, cores, gpus = totals(inventory.entries)
     return f"{counted(nodes, 'node')}, {counted(cores, 'core')}" + (f", {counted(gpus, 'GPU')}" * bool(gpus))
 
 
 def time_to_serve(jobs: Iterable[Job], inventory: Inventory) -> float:
     """About how long these jobs keep the whole machine busy."""
-    nodes, cores, gpus = (max(total, 1) for total in totals(inventory))
+    nodes, cores, gpus = (max(total, 1) for total in totals(inventory.entries))
     needs = ((job.run, _need(job.ask.request.resources)) for job in jobs)
     return sum(run * min(_width(need, cores / nodes, gpus / nodes) / nodes, 1) for run, need in needs)
 
@@ -68,6 +89,9 @@ def choose(trace: Trace) -> Inventory:
     jobs = trace.jobs
     needs = {request: _need(request.resources) for request in {job.ask.request for job in jobs}}
     cores, gpus = _node_size(list(needs.values()))
+    for request, need in needs.items():
+        if request.gpu_share:
+            needs[request] = need._replace(gpus=need.gpus * request.gpu_share / 1000)
     widths = {request: _width(need, cores, gpus) for request, need in needs.items()}
     largest = max(
         max(widths[job.ask.request], needs[job.ask.request].nodes) * (job.ask.gang.min if job.ask.gang else 1)
@@ -94,7 +118,7 @@ def _node_size(needs: list[_Need]) -> tuple[int, int]:
     gpus = max(need.node_gpus for need in needs)
     if any(need.gpus and not need.nodes for need in needs):
         gpus = max(gpus, GPUS_IN_A_NODE)
-    beside_gpus = [need.cores * gpus // need.gpus for need in needs if need.gpus and not need.nodes]
+    beside_gpus = [int(need.cores * gpus // need.gpus) for need in needs if need.gpus and not need.nodes]
     cores = max(1, *(need.node_cores for need in needs), *beside_gpus)
     if max(cores, gpus) > _MOST_IN_A_NODE:
         raise FormatError(f"a job needs more than {_MOST_IN_A_NODE} cores or GPUs in one node: {_REMEDY}")
@@ -111,7 +135,7 @@ def _need(vertices: Iterable[Vertex]) -> _Need:
     for vertex in vertices:
         count, inner = vertex.count.min, _need(vertex.children)
         if vertex.type == "node":
-            inner = _Need(1, inner.cores, inner.gpus, inner.cores, inner.gpus, vertex.whole)
+            inner = _Need(1, inner.cores, inner.gpus, inner.cores, int(inner.gpus), vertex.whole)
         elif vertex.type == "core":
             inner = _Need(cores=1, node_cores=count)
         elif vertex.type == "gpu":

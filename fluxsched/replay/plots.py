@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
-from fluxsched.core.model.events import Inventory
-from fluxsched.core.model.placement import Placement
+from fluxsched.core import Inventory
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.idset import bits, runs, sorted_runs
+from fluxsched.formats.resource_set import Entry
 from fluxsched.replay import machines
-from fluxsched.replay.figures import served
-from fluxsched.replay.simulator import Outcome
+from fluxsched.replay.outcome import REAL, Outcome, Window, served
 from fluxsched.replay.trace import Trace
 
 try:
@@ -28,7 +28,8 @@ except ImportError:
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BINS = 150
 _GANTT_JOBS = 600
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # told apart by the colour-blind too
+# Told apart by the colour-blind too. What really happened is black.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#999999")
 _SHADES = ListedColormap(colormaps["YlGnBu"](np.linspace(0.3, 1, 16)))  # none too pale for a white page
 _WAIT_TICKS = (1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, 60 * 86400)
 
@@ -38,7 +39,7 @@ def check(path: Path) -> None:
         raise FluxschedError(f"--plot takes a file name that ends in one of {', '.join(_SUFFIXES)}")
 
 
-def window(trace: Trace, inventory: Inventory) -> tuple[float, float]:
+def window(trace: Trace, inventory: Inventory) -> Window:
     """The time that the Gantt charts show: all of a small trace, or else its middle."""
     jobs = trace.jobs
     first = max(0, (len(jobs) - _GANTT_JOBS) // 2)
@@ -68,16 +69,19 @@ def draw(path: Path, trace: Trace, inventory: Inventory, outcomes: dict[str, Out
     first = trace.jobs[0].submit
     last = max(float(np.nanmax([*each.end, first + 1e-3])) for each in outcomes.values())
     clock, edges = _Clock(first, last - first), np.linspace(first, last, _BINS + 1)
-    _, cores, gpus = machines.totals(inventory)
+    _, cores, gpus = machines.totals(inventory.entries)
     # The charts are of the busier resource: by its cores, a full GPU machine can look empty.
-    uses_gpus = any(
-        each.gpu_seconds and each.gpu_seconds * cores >= each.core_seconds * gpus
-        for each in outcomes.values()
+    held = {name: np.array([*map(each.held, range(len(trace.jobs)))]) for name, each in outcomes.items()}
+    core_seconds, gpu_seconds = np.sum(
+        [np.dot(each.worked, held[name]) for name, each in outcomes.items()], 0
     )
+    uses_gpus = bool(gpu_seconds and gpu_seconds * cores >= core_seconds * gpus)
+    colours = cycle(_COLOURS)
     longest = 60.0
-    for (policy, outcome), colour in zip(outcomes.items(), _COLOURS, strict=False):
+    for policy, outcome in outcomes.items():
+        colour = "black" if policy == REAL else next(colours)
         style: dict[str, Any] = {"color": colour, "label": policy, "linewidth": 1.2}
-        share = np.array(outcome.gpus) / gpus if uses_gpus else np.array(outcome.cores) / cores
+        share = held[policy][:, 1] / gpus if uses_gpus else held[policy][:, 0] / cores
         working = _mean_level(edges, np.array(outcome.start), np.array(outcome.end), share)
         waiting = _mean_level(edges, np.array(outcome.submit), np.array(outcome.start), np.ones(len(share)))
         if breaks := [(*span, index) for index, spans in outcome.breaks.items() for span in spans]:
@@ -128,7 +132,7 @@ def _draw_gantts(
     trace: Trace,
     inventory: Inventory,
     outcomes: dict[str, Outcome],
-    shown: tuple[float, float],
+    shown: Window,
     longest: float,
     by_gpus: bool,
 ) -> None:
@@ -137,9 +141,9 @@ def _draw_gantts(
     low, high = min((ranks.min() for ranks in filled), default=0), max((r.max() for r in filled), default=0)
     for axes, (policy, outcome) in zip(charts, outcomes.items(), strict=True):
         boxes, waits = [], []
-        for index, begin, end, placement in outcome.shown:
+        for index, begin, end, entries in outcome.shown:
             left, right = clock(begin), clock(end)
-            for bottom, top in _bands(placement, inventory, by_gpus):
+            for bottom, top in _bands(entries, inventory, by_gpus):
                 boxes.append([(left, bottom), (right, bottom), (right, top), (left, top)])
                 waits.append(max(outcome.start[index] - outcome.submit[index], 1))
         jobs = PolyCollection(
@@ -154,7 +158,7 @@ def _draw_gantts(
         axes.add_collection(jobs)
         axes.set(xlim=[clock(time) for time in shown], ylim=(low, high + 1), ylabel="node")
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.set_title(f"Placements under {policy}", loc="left")
+        axes.set_title("Real placements" if policy == REAL else f"Placements under {policy}", loc="left")
     charts[-1].set_xlabel(clock.label)
     ticks = [tick for tick in _WAIT_TICKS if tick <= longest]
     bar = figure.colorbar(jobs, ax=charts, label="the job's wait", pad=0.01, fraction=0.02, aspect=30)
@@ -162,13 +166,14 @@ def _draw_gantts(
     bar.minorticks_off()
 
 
-def _bands(placement: Placement, inventory: Inventory, by_gpus: bool) -> Iterator[tuple[float, float]]:
+def _bands(entries: list[Entry], inventory: Inventory, by_gpus: bool) -> Iterator[tuple[float, float]]:
     """Where a job lies on the axis of nodes. A node's height is divided among its GPUs or its cores."""
-    for first, last in runs(placement.whole):
-        yield first, last + 1
-    for rank, (cores, gpus, _) in placement.shares.items():
-        node = next(entry for entry in inventory.entries if rank in entry.ranks)
-        held, present = (gpus, node.gpus) if by_gpus and node.gpus else (cores, node.cores)
+    for entry, node in product(entries, inventory.entries):
+        ranks = entry.ranks & node.ranks
+        held, present = (entry.gpus, node.gpus) if by_gpus and node.gpus else (entry.cores, node.cores)
+        if held == present:
+            yield from ((first, last + 1) for first, last in runs(ranks))
+            continue
         height = present.bit_length()
-        for first, last in sorted_runs(bits(held)):
+        for rank, (first, last) in product(ranks, sorted_runs(bits(held))):
             yield rank + first / height, rank + (last + 1) / height

@@ -2,45 +2,32 @@
 
 import math
 import re
-from array import array
-from collections import Counter
 from collections.abc import Callable
 from heapq import heappop, heappush
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Continue, Decision, Deny, Evict, Grant, Hibernate, Refused, Stop
-from fluxsched.core.model.events import Expire, Free, Inventory, Signalled, Submit
-from fluxsched.core.model.placement import Placement
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import (
+    Continue,
+    Core,
+    Decision,
+    Deny,
+    Evict,
+    Grant,
+    Hibernate,
+    Inventory,
+    Refused,
+    Settings,
+    Stop,
+    events,
+)
+from fluxsched.replay.holds import Holds
+from fluxsched.replay.outcome import NO_WINDOW, Outcome, Window
 from fluxsched.replay.trace import Trace
 
 _REPORT_EVERY = 64
 _PARTICULARS = re.compile(r"'[^']*'|\b[0-9][0-9,.]*")
-
-
-class Outcome:
-    """What became of each job, by its index in the trace. The columns are arrays, to be small."""
-
-    def __init__(self, trace: Trace) -> None:
-        count = len(trace.jobs)
-        self.submit = array(
-            "d", (job.submit for job in trace.jobs)
-        )  # later where an earlier run held it back
-        self.start = array("d", [math.nan]) * count  # its first; NaN: never
-        self.end = self.start[:]
-        self.nodes = array("q", [0]) * count
-        self.cores = self.nodes[:]
-        self.gpus = self.nodes[:]
-        self.breaks: dict[int, list[tuple[float, float]]] = {}  # when it was paused or hibernated
-        self.evicted: set[int] = set()
-        self.unserved: Counter[str] = Counter()
-        self.preemptions = {"cancel": 0, "pause": 0, "hibernate": 0}
-        self.core_seconds = self.gpu_seconds = 0.0
-        self.lost_core_seconds = self.lost_gpu_seconds = 0.0
-        self.shown: list[tuple[int, float, float, Placement]] = []  # the runs that touch the window
 
 
 class _Holder(Struct, gc=False):
@@ -48,16 +35,13 @@ class _Holder(Struct, gc=False):
     since: float  # when it began to run, or to pause or save
     due: float  # when it frees; infinity while it is paused
     left: float = 0.0  # the work still to do, while it is paused or saving
-    saving: bool = False
+    saving: bool = False  # it is queued again once it frees
+    evicted: bool = False
 
 
 class Simulator:
     def __init__(
-        self,
-        trace: Trace,
-        inventory: Inventory,
-        settings: Settings,
-        window: tuple[float, float] = (math.inf, -math.inf),
+        self, trace: Trace, inventory: Inventory, settings: Settings, window: Window = NO_WINDOW
     ) -> None:
         """Placements are kept only for the runs that touch `window`."""
         self.core = Core(settings, inventory)
@@ -66,7 +50,7 @@ class Simulator:
         self._holders: dict[int, _Holder] = {}  # a job's id is its index plus one
         self._frees: list[tuple[float, int]] = []  # a heap; an entry is stale unless its time is still due
         self._requeued: dict[int, tuple[float, float]] = {}  # since when, and the work left
-        self._denied = 0
+        self._holds = Holds(self.core, trace.jobs)
         self._unended = {id(job.after) for job in trace.jobs if job.after}  # runs that have a next one
         self._next_runs: dict[int, int] = {}  # those that have arrived, by the id() of the run before
         self._examples: dict[str, str] = {}  # denials that differ only in numbers and names are one reason
@@ -75,15 +59,20 @@ class Simulator:
         """Progress counts jobs that have ended: all of a burst is submitted before the work begins."""
         core, jobs, frees, holders = self.core, self._jobs, self._frees, self._holders
         arrivals = [job.submit for job in jobs] + [math.inf]
-        events = self._trace.events[::-1]
+        changes = self._trace.events[::-1]
+        leaving = [(job.leaves, job_id) for job_id, job in enumerate(jobs, 1) if job.leaves is not None]
+        leaving.sort(reverse=True)
+        submit = self._holds.submit
         submitted = freed = 0
         now = -math.inf
         while True:
             soonest = min(arrivals[submitted], core.wake_at)
+            if leaving and leaving[-1][0] < soonest:
+                soonest = leaving[-1][0]
             if frees and frees[0][0] < soonest:
                 soonest = frees[0][0]
-            if events and events[-1][0] < soonest:
-                soonest = events[-1][0]
+            if changes and changes[-1][0] < soonest:
+                soonest = changes[-1][0]
             if soonest == math.inf:
                 return self._close()
             if soonest > now:
@@ -95,9 +84,9 @@ class Simulator:
                     freed += 1
                     if not freed % _REPORT_EVERY:
                         progress(freed)
-            while events and events[-1][0] <= now:
+            while changes and changes[-1][0] <= now:
                 try:
-                    core.apply(events.pop()[1], now)
+                    self._holds.apply(changes.pop()[1], now)
                 except Refused:
                     self._outcome.unserved["a machine event that the scheduler refused"] += 1
             while arrivals[submitted] <= now:
@@ -106,7 +95,9 @@ class Simulator:
                 if job.after and id(job.after) in self._unended:
                     self._next_runs[id(job.after)] = submitted
                 else:
-                    core.apply(Submit(submitted, job.ask, job.user, job.priority, job.submit), now)
+                    submit(submitted, job.ask, job.submit if job.queued is None else job.queued, now)
+            while leaving and leaving[-1][0] <= now:
+                self._leave(leaving.pop()[1], now)
             while self._carry_out(core.decide(now), now):
                 pass
 
@@ -140,6 +131,10 @@ class Simulator:
             run = self._jobs[index].run
         totals = self.core.cluster.totals(grant.placement)
         outcome.nodes[index], outcome.cores[index], outcome.gpus[index] = totals
+        request = self._jobs[index].ask.request
+        if request.gpu_share or request.gpu_memory or request.core_share or request.millicores is not None:
+            amounts = self.core.cluster.amounts(grant.placement)
+            outcome.shares[index] = amounts.millicores / 1000, amounts.milligpus / 1000
         self._holders[grant.id] = _Holder(grant, now, now + run)
         heappush(self._frees, (now + run, grant.id))
 
@@ -147,7 +142,9 @@ class Simulator:
         if self._requeued.pop(denial.id, None):
             self._outcome.evicted.add(denial.id - 1)
         else:
-            self._denied += 1
+            self._outcome.denied[denial.id - 1] = denial.note
+            if self._jobs[denial.id - 1].leaves is not None:
+                return
             example = self._examples.setdefault(_PARTICULARS.sub("", denial.note), denial.note)
             self._outcome.unserved[f"denied (the first: {example})"] += 1
 
@@ -155,15 +152,23 @@ class Simulator:
         del self._holders[job_id]
         self._account(job_id - 1, holder, now)
         self._outcome.end[job_id - 1] = now
-        self.core.apply(Free(job_id), now)
+        self.core.apply(events.Free(job_id), now)
         if holder.saving:
             job = self._jobs[job_id - 1]
             self._requeued[job_id] = holder.since, holder.left
             remaining = job.ask.duration and max(job.ask.duration - job.run + holder.left, 1.0)
             ask = replace(job.ask, duration=remaining)
-            self.core.apply(Submit(job_id, ask, job.user, job.priority, job.submit), now)
+            self._holds.submit(job_id, ask, job.submit if job.queued is None else job.queued, now)
         elif self._unended:
             self._ended(job_id, now)
+
+    def _leave(self, job_id: int, now: float) -> None:
+        self._requeued.pop(job_id, None)
+        if holder := self._holders.get(job_id):
+            holder.saving = False
+            self._free(job_id, holder, now)
+        else:
+            self._holds.cancel(job_id, now)
 
     def _ended(self, job_id: int, now: float) -> bool:
         """Whether the job's next run was waiting for this, and has been submitted."""
@@ -172,21 +177,24 @@ class Simulator:
         if next_id := self._next_runs.pop(run, 0):
             job = self._jobs[next_id - 1]
             self._outcome.submit[next_id - 1] = now
-            self.core.apply(Submit(next_id, job.ask, job.user, job.priority, now), now)
+            self._holds.submit(next_id, job.ask, now, now)
         return bool(next_id)
 
     def _account(self, index: int, holder: _Holder, now: float) -> None:
         """Book the time since the job last changed state. A paused job has lent its cores."""
         outcome, seconds = self._outcome, now - holder.since
-        cores, gpus = outcome.cores[index] * seconds, outcome.gpus[index] * seconds
-        if holder.left:
-            outcome.lost_gpu_seconds += gpus
-            outcome.lost_core_seconds += cores if holder.saving else 0.0
+        if self._jobs[index].leaves is not None:
             return
-        outcome.core_seconds += cores
-        outcome.gpu_seconds += gpus
+        if holder.left:
+            cores, gpus = outcome.held(index)
+            outcome.lost_gpu_seconds += gpus * seconds
+            outcome.lost_core_seconds += cores * seconds if holder.saving else 0.0
+            return
+        outcome.worked[index] += seconds
         if holder.since < self._window[1] and now > self._window[0]:
-            outcome.shown.append((index, holder.since, now, holder.grant.placement))
+            outcome.shown.append(
+                (index, holder.since, now, self.core.cluster.entries(holder.grant.placement))
+            )
 
     def _interrupt(self, job_id: int, holder: _Holder, now: float, due: float) -> None:
         self._account(job_id - 1, holder, now)
@@ -203,13 +211,15 @@ class Simulator:
         outcome, index, holder = self._outcome, job_id - 1, self._holders[job_id]
         done = self._jobs[index].run - (holder.left or holder.due - now)
         outcome.preemptions["cancel"] += 1
-        outcome.evicted.add(index)
-        outcome.lost_core_seconds += outcome.cores[index] * done
-        outcome.lost_gpu_seconds += outcome.gpus[index] * done
+        cores, gpus = outcome.held(index)
+        outcome.lost_core_seconds += cores * done
+        outcome.lost_gpu_seconds += gpus * done
         if holder.left:
             outcome.breaks.setdefault(index, []).append((holder.since, now))
         self._interrupt(job_id, holder, now, now)
-        holder.saving = False
+        holder.evicted, holder.saving, holder.left = True, self._trace.requeue, self._jobs[index].run
+        if not holder.saving:
+            outcome.evicted.add(index)
 
     def _hibernate(self, order: Hibernate, now: float) -> None:
         holder, save = self._holders[order.id], self._jobs[order.id - 1].save
@@ -218,21 +228,21 @@ class Simulator:
         holder.saving = True
 
     def _pause(self, job_id: int, now: float) -> None:
-        if job_id - 1 not in self._outcome.evicted:
+        if not self._holders[job_id].evicted:
             self._outcome.preemptions["pause"] += 1
             self._interrupt(job_id, self._holders[job_id], now, math.inf)
-            self.core.apply(Signalled(job_id, stop=True, ok=True), now)
+            self.core.apply(events.Signalled(job_id, stop=True, ok=True), now)
 
     def _resume(self, job_id: int, now: float) -> None:
         outcome, index, holder = self._outcome, job_id - 1, self._holders[job_id]
-        self.core.apply(Signalled(job_id, stop=False, ok=True), now)
+        self.core.apply(events.Signalled(job_id, stop=False, ok=True), now)
         if holder.due < math.inf:  # continued only so that it can exit
             return
         outcome.breaks.setdefault(index, []).append((holder.since, now))
         self._account(index, holder, now)
         if holder.grant.expiration:  # paused time does not count against the limit
             holder.grant = replace(holder.grant, expiration=holder.grant.expiration + now - holder.since)
-            self.core.apply(Expire(job_id, holder.grant.expiration), now)
+            self.core.apply(events.Expire(job_id, holder.grant.expiration), now)
         self._free_at(job_id, holder, now + holder.left)
         holder.since, holder.left = now, 0.0
 
@@ -241,6 +251,10 @@ class Simulator:
         for job_id, holder in self._holders.items():
             outcome.end[job_id - 1] = holder.since
         outcome.evicted.update(job_id - 1 for job_id in (*self._holders, *self._requeued))
-        if stranded := sum(map(math.isnan, outcome.start)) - self._denied:
-            outcome.unserved["still waiting when nothing more could happen"] += stranded
+        for index, job in enumerate(self._jobs):
+            if job.leaves is not None:
+                outcome.start[index] = outcome.end[index] = math.nan
+                outcome.breaks.pop(index, None)
+            elif math.isnan(outcome.start[index]) and index not in outcome.denied:
+                outcome.unserved["still waiting when nothing more could happen"] += 1
         return outcome

@@ -4,7 +4,8 @@ import math
 from random import Random
 
 from fluxsched.replay.machines import uniform
-from fluxsched.replay.trace import DEFAULT_PRIORITY, Trace, request_for
+from fluxsched.replay.requests import request_for
+from fluxsched.replay.trace import DEFAULT_PRIORITY, Trace
 
 _NODES, _CORES, _GPUS = 32, 32, 4
 _LOAD = 0.75
@@ -30,6 +31,6 @@ def generate(count: int, seed: int) -> Trace:
         whole = gpus // _GPUS
         request = request_for(whole, 0, 0) if whole else request_for(1, gpus * _CORES // _GPUS, gpus)
         priority = DEFAULT_PRIORITY + (random.random() < _URGENT)
-        trace.add(name, now // 1, float(run), float(limit), request, user, priority)
+        trace.add(name, now // 1, float(run), float(limit), request, str(user), priority)
         now += random.expovariate((1 - 0.5 * math.cos(2 * math.pi * now / _DAY)) / gap)
     return trace

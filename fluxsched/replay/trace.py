@@ -1,29 +1,25 @@
 """A workload, whatever file it came from, and the filter that every reader applies."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Hashable
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fluxsched.core.model.events import Event, Inventory, Reserve
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Event, Inventory, Settings, events
 from fluxsched.formats.errors import FormatError, counted
-from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
-from fluxsched.formats.jobspec_builder import build_resources
+from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.request import Ask, Preemption, PreemptMode, Request
+from fluxsched.formats.resource_set import RLite
+from fluxsched.replay.requests import request_for as request_for
 
 DEFAULT_PRIORITY = 16
 MAX_PRIORITY = 2**32 - 1
 NEVER_RAN = "never ran"
 UNFINISHED = "Still running, and replayed with the time so far"
 CUT = "Ran past the time limit, and cut to it"  # many of them are the sign of limits in another unit
-GPUS_IN_A_NODE = 8  # where a trace does not say
 
 _DAY = 86400.0
 
@@ -37,21 +33,48 @@ class Job(Struct, gc=False):
     ask: Ask
     user: int = 0
     priority: int = DEFAULT_PRIORITY
-    started: float | None = None  # on the real machine; only used to guess that machine's size
+    started: float | None = None  # on the real machine
     save: float | None = None  # seconds that it takes to hibernate
     after: "Job | None" = None  # an earlier run of the same job, which has to end first
-    team: str = ""
+    queued: float | None = None  # the time that gives its place in line, where that is before it arrives
+    # A bystander has no wait to measure, but is in the others' way until this time: it was already running
+    # when the trace began, or never started.
+    leaves: float | None = None
+
+
+class Reprioritize(Struct, gc=False):
+    job: Job
+    priority: int  # 0 holds it back
+
+
+class StopQueues(Struct):
+    names: frozenset[str]  # all that are now stopped
+
+
+TraceEvent = Event | Reprioritize | StopQueues
+
+
+class Recorded(Struct):
+    """What a shadow saw the site's own scheduler do."""
+
+    inventory: Inventory
+    tables: dict[str, Any]  # of Flux's configuration
+    held: dict[int | str, list[RLite]] = field(default_factory=dict)  # by the job's name
+    estimate_errors: list[float] = field(default_factory=list)  # the real start minus the first estimate
+    unreadable: list[tuple[int | str, str]] = field(default_factory=list)  # jobs that it took, and our reason
 
 
 class Trace(Struct):
     kind: str
     jobs: list[Job] = field(default_factory=list)
-    events: list[tuple[float, Event]] = field(default_factory=list)  # what happens to the machine
+    events: list[tuple[float, TraceEvent]] = field(default_factory=list)
     inventory: Inventory | None = None
     settings: Settings = field(default_factory=Settings)
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
-    users: dict[Hashable, int] = field(default_factory=dict)
+    users: dict[str, int] = field(default_factory=dict)  # by name; empty where jobs have a host's user ids
+    recorded: Recorded | None = None
+    requeue: bool = False  # whether a job that preemption cancels starts over
     remarks: Counter[str] = field(default_factory=Counter)  # notes, and how many jobs each is about
 
     def add(
@@ -61,7 +84,7 @@ class Trace(Struct):
         run: float,
         limit: float,
         request: Request | None,
-        user: Hashable,
+        user: str,
         priority: int = DEFAULT_PRIORITY,
         started: float = -1.0,
         eligible: float = -1.0,
@@ -97,12 +120,12 @@ class Trace(Struct):
                     self.remarks["Held back at first, so they arrive when they became eligible"] += 1
                 submit = min(eligible, started) if started >= submit else eligible
             began = None if started < 0 else started
-            job = Job(name, submit, run, Ask(request, limit), self.user(user), priority, began, team=team)
+            job = Job(name, submit, run, Ask(request, limit, bank=team), self.user(user), priority, began)
             self.jobs.append(job)
             return job
         return None
 
-    def user(self, name: Hashable) -> int:
+    def user(self, name: str) -> int:
         return self.users.setdefault(name, len(self.users))
 
     def leave_out(self, what: str, jobs: int = 1) -> None:
@@ -132,9 +155,11 @@ class Trace(Struct):
 
         for job in self.jobs:
             job.submit = scaled(job.submit)
+            job.queued = None if job.queued is None else scaled(job.queued)
+            job.leaves = None if job.leaves is None else scaled(job.leaves)
         self.events = [(scaled(time), event) for time, event in self.events]
         for _, event in self.events:
-            if isinstance(event, Reserve):
+            if isinstance(event, events.Reserve):
                 event.start, event.end = scaled(event.start), scaled(event.start) + event.end - event.start
 
     def preempt(self, mode: PreemptMode) -> None:
@@ -157,41 +182,3 @@ def _natural_order(job: Job) -> str:
 def job_name(text: str) -> int | str:
     """An id as a number where that loses nothing: numbers are smaller, and quicker to sort."""
     return int(text) if text.isascii() and text.isdigit() and text[0] != "0" and len(text) < 30 else text
-
-
-@lru_cache(maxsize=2**16)
-def request_for(
-    nodes: int,
-    cores: int,
-    gpus: int,
-    *,
-    workers: int = 0,
-    memory: int = 0,
-    gpu_share: float = 1.0,
-    models: tuple[str, ...] = (),
-) -> Request | None:
-    """The request for these totals, of which any may be unknown (not positive). Nodes alone are whole.
-
-    A log does not say how uneven totals were divided, so the request is one that fits where the job ran.
-    `workers` are equal parts, each on one node. `memory` is in MiB. Any of the GPU `models` will do.
-    """
-    nodes, cores, gpus = max(nodes, 0), max(cores, 0), max(gpus, 0)
-    if not (nodes or cores or gpus):
-        return None
-    whole = not cores and not gpus
-    if workers > 0 and not (cores % workers or gpus % workers):
-        nodes, slots = 0 if not nodes or workers % nodes else nodes, workers
-    elif nodes and not gpus % nodes and (gpus or not cores % nodes):
-        slots = nodes
-    else:
-        slots = math.gcd(cores, gpus) if 0 < cores < gpus else gpus or cores
-        if gpus and (nodes or gpus // slots > GPUS_IN_A_NODE):
-            slots = gpus
-        nodes = 0
-    resources = build_resources(
-        nodes, slots, cores // slots or 1, gpus // slots, max(memory, 0) // slots, whole and bool(nodes)
-    )
-    system: dict[str, Any] = {"sched": {"gpu_share": gpu_share}} if gpus and gpu_share < 1 else {}
-    if models:
-        system["constraints"] = {"or": [{"properties": [model]} for model in models]}
-    return parse_jobspec({"resources": resources, "attributes": {"system": system}}).request

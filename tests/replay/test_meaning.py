@@ -12,7 +12,7 @@ from fluxsched.replay.machines import uniform
 from fluxsched.replay.readers import read_trace
 from fluxsched.replay.readers.columns import parse_column_map
 from fluxsched.replay.readers.values import Spelling
-from fluxsched.replay.trace import request_for
+from fluxsched.replay.requests import request_for
 
 EIGHT = 1740988800  # 2025-03-03 08:00 UTC
 HOUR = 3600

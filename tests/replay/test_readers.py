@@ -11,7 +11,7 @@ from fluxsched.replay import machines
 from fluxsched.replay.readers import read_trace
 from fluxsched.replay.readers.columns import parse_column_map
 from fluxsched.replay.readers.values import Spelling
-from fluxsched.replay.trace import request_for
+from fluxsched.replay.requests import request_for
 
 NOON = 1710417600.0  # 2024-03-14 12:00 UTC
 
@@ -56,7 +56,7 @@ def test_swf_is_filtered_as_the_archive_does():
         (3, 20, 50, 50, request_for(1, 0, 0)),
     ]
     assert trace.skipped == {"no run time": 1, "no size": 1}
-    assert machines.totals(trace.inventory) == (8, 8, 0)
+    assert machines.totals(trace.inventory.entries) == (8, 8, 0)
     assert read(SWF, machine=machines.uniform(1, 8)).jobs[0].ask.request == request_for(0, 4, 0)
 
 
@@ -201,9 +201,9 @@ def test_a_fault_is_named_with_its_line(text, complaint):
 
 def test_a_machine_is_chosen_that_holds_every_job():
     trace = read(SACCT)
-    assert machines.totals(machines.choose(trace)) == (3, 12, 6)
+    assert machines.totals(machines.choose(trace).entries) == (3, 12, 6)
     assert "--resources" in trace.notes[-1]
-    assert machines.totals(machines.choose(read(TABLE)))[2] >= 16
+    assert machines.totals(machines.choose(read(TABLE)).entries)[2] >= 16
 
 
 @pytest.mark.parametrize("text", [SWF, '{"submit": 0, "run": 90, "limit": 60, "cores": 1}'])

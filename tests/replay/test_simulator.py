@@ -1,6 +1,6 @@
 import pytest
 
-from fluxsched.core.model.settings import POLICIES, Settings
+from fluxsched.core import POLICIES, Settings
 from fluxsched.formats.jobspec_builder import build_jobspec, build_resources
 from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.synthetic import generate

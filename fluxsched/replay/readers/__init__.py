@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.text import name_of, open_text
 from fluxsched.journal.reading import Segment, is_journal, read_segments
@@ -17,16 +17,20 @@ from fluxsched.replay.readers.json_lines import read_json_lines
 from fluxsched.replay.readers.rows import headers
 from fluxsched.replay.readers.sacct import is_sacct, read_sacct
 from fluxsched.replay.readers.sacct_json import is_sacct_json, read_sacct_json
+from fluxsched.replay.readers.shadow import read_record
 from fluxsched.replay.readers.swf import is_swf, read_swf
 from fluxsched.replay.readers.table import read_table
 from fluxsched.replay.readers.values import Spelling
 from fluxsched.replay.trace import Trace
+from fluxsched.shadow.entries import is_record
 
 MAX_LINE = 2**26
 
 _HEAD = 2**17
 _JSON = re.compile(r'^[ \t]*(?:\[\s*)?\{\s*"', re.MULTILINE)
-_KINDS = "SWF, sacct with its header, flux jobs --json, a CSV job table, JSON Lines or a journal"
+_KINDS = (
+    "SWF, sacct with its header, flux jobs --json, a CSV table, JSON Lines, a journal or a shadow's record"
+)
 
 
 def read_trace(
@@ -51,7 +55,7 @@ def read_trace(
             except FormatError as fault:
                 named = str(fault).startswith((f"cannot read {name}", f"{name}:"))
                 raise FormatError(str(fault) if named else f"{name}: {fault}") from None
-    if not trace.jobs:
+    if all(job.leaves is not None for job in trace.jobs):
         reasons = ", ".join(f"{count:,} skipped: {reason}" for reason, count in (+trace.skipped).items())
         raise FormatError(f"{name} has no job to replay" + (f" ({reasons})" if reasons else ""))
     trace.inventory = machine or trace.inventory
@@ -70,6 +74,8 @@ def _read_text(
         raise FormatError("it is a tar archive: unpack it first")
     head = text.split("\n")
     lines = _lines(text, stream)
+    if is_record(text):
+        return read_record(lines, machine is None)
     json = _JSON.search(text)
     above = text.count("\n", 0, json.start()) if json else len(head)
     candidates = list(headers(head[:above]))

@@ -9,7 +9,8 @@ from msgspec import Struct
 from fluxsched.formats.errors import FormatError
 from fluxsched.replay.readers.documents import take_objects
 from fluxsched.replay.readers.values import UNKNOWN
-from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, UNFINISHED, Trace, request_for
+from fluxsched.replay.requests import request_for
+from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, UNFINISHED, Trace
 
 _MARK = re.compile(r'"t_submit"\s*:|\{\s*"jobs"\s*:')
 
@@ -74,7 +75,8 @@ def _add(trace: Trace, job: _Record) -> None:
     request = request_for(job.nnodes or 0, job.ncores or job.ntasks or 0, 0)
     priority = DEFAULT_PRIORITY if job.priority is None else min(max(job.priority, 0), MAX_PRIORITY)
     limit, ready = job.duration or UNKNOWN, job.t_sched or job.t_priority or UNKNOWN
-    if trace.add(job.id, job.t_submit, run, limit, request, job.userid, priority, job.t_run, ready, job.bank):
+    user = str(job.userid)
+    if trace.add(job.id, job.t_submit, run, limit, request, user, priority, job.t_run, ready, job.bank):
         trace.remarks[UNFINISHED] += not end
         trace.leave_out("dependencies, since the list has no t_priority", ready < 0)
         trace.leave_out("queues", bool(job.queue))

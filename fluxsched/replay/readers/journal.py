@@ -6,14 +6,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.engine import reservations
-from fluxsched.core.engine.snapshot import Snapshot, Waiting
-from fluxsched.core.jobs.state import RunningJob
-from fluxsched.core.model import events
-from fluxsched.core.model.decisions import Continue, Decision, Deny, Grant, Hibernate, Stop
-from fluxsched.core.model.events import Event, Inventory, Reserve, Restore, Submit, Update
-from fluxsched.core.resources.cluster import union
-from fluxsched.core.timeline.calendar import Reservation
+from fluxsched.core import (
+    Continue,
+    Core,
+    Decision,
+    Deny,
+    Event,
+    Grant,
+    Hibernate,
+    Inventory,
+    Reservation,
+    Running,
+    Settings,
+    Snapshot,
+    Stop,
+    Waiting,
+    events,
+    union,
+)
+from fluxsched.formats.topology import Device
 from fluxsched.journal.reading import Segment
 from fluxsched.replay.machines import totals
 from fluxsched.replay.trace import NEVER_RAN, UNFINISHED, Job, Trace
@@ -57,6 +68,7 @@ class _Reader:
         self.active: dict[int, _Life] = {}
         self.inventories: list[tuple[float, Inventory]] = []
         self.reserved: set[tuple[str, float, float]] = set()
+        self.drained: dict[Device, None] = {}
         self.now = 0.0
 
     def begin(self, snapshot: Snapshot, now: float) -> None:
@@ -68,14 +80,14 @@ class _Reader:
         self._reserve(snapshot.reservations, now)
         for waiting in snapshot.waiting:
             self._meet(waiting, waiting.submitted)
-        holdings: list[Restore | RunningJob] = [*snapshot.running, *snapshot.restored]
+        holdings: list[events.Restore | Running] = [*snapshot.running, *snapshot.restored]
         for holding in holdings:
             self._hold(holding)
         for job_id, paused in snapshot.paused.items():
             if paused.state != "resuming" and job_id in self.active:
                 self.active[job_id].rest(now)
 
-    def _meet(self, job: Submit | Restore | Waiting | RunningJob, arrival: float) -> _Life | None:
+    def _meet(self, job: events.Submit | events.Restore | Waiting | Running, arrival: float) -> _Life | None:
         if job.ask is None:
             return None
         key = job.id, job.submitted
@@ -86,36 +98,42 @@ class _Reader:
             life.job.ask, life.job.priority = job.ask, job.priority
         return life
 
-    def _hold(self, job: Restore | RunningJob) -> None:
+    def _hold(self, job: events.Restore | Running) -> None:
         if life := self._meet(job, job.submitted):
             life.since = job.start if life.seen is None else max(job.start, life.seen)
 
     def _reserve(self, known: Iterable[Reservation], now: float) -> None:
         for each in known:
             if (each.name, each.start, each.end) not in self.reserved:
-                self.told(Reserve(each.name, each.start, each.end, each.ranks, users=each.users), now)
+                self.told(events.Reserve(each.name, each.start, each.end, each.ranks, users=each.users), now)
 
     def told(self, event: Event, now: float) -> None:
         match event:
-            case Submit():
+            case events.Submit():
                 self._meet(event, now)
             case events.Free() if event.id in self.active:
                 self.active.pop(event.id).rest(now)
-            case Restore():
+            case events.Restore():
                 self._hold(event)
             case events.Prioritize():
                 for job_id, priority in event.priorities:
                     if (life := self.active.get(job_id)) and life.since is None:
                         life.job.priority = priority
             case events.Recall():
-                self._reserve(reservations.recall(event.notes, _ranks(self.inventories[-1][1])), now)
-            case Update():  # a later daemon may have the lost nodes again
+                stored = {key: note for key, note in event.notes.items() if key.startswith("reservation/")}
+                core = Core(Settings(), self.inventories[-1][1])
+                core.apply(events.Recall(stored), now)
+                self._reserve(core.reservations.values(), now)
+            case events.Update():  # a later daemon may have the lost nodes again
                 down = event.down | event.shrink
                 self.trace.events.append((now, replace(event, down=down, shrink=BitMap(), expiration=None)))
-            case Reserve():
+            case events.Reserve():
                 self.reserved.add((event.name, event.start, event.end))
                 self.trace.events.append((now, event))
-            case events.Unreserve():
+            case events.Drain():
+                self.drained.update(dict.fromkeys(event.devices))
+                self.trace.events.append((now, event))
+            case events.Unreserve() | events.Undrain() | events.AddNodes():
                 self.trace.events.append((now, event))
 
     def decided(self, decision: Decision, now: float) -> None:
@@ -146,11 +164,13 @@ class _Reader:
 
     def _set_machine(self) -> None:
         """The largest that the daemon had. It is all up at the end, for a policy that takes longer."""
-        largest = max((inventory for _, inventory in self.inventories), key=totals)
+        largest = max((inventory for _, inventory in self.inventories), key=lambda each: totals(each.entries))
         ranks = _ranks(largest)
         self.trace.inventory = replace(largest, up=ranks, expiration=0.0)
-        states = [(now, Update(each.up & ranks, ranks - each.up)) for now, each in self.inventories]
-        self.trace.events = [*states, *self.trace.events, (self.now, Update(up=ranks))]
+        states = [(now, events.Update(each.up & ranks, ranks - each.up)) for now, each in self.inventories]
+        self.trace.events = [*states, *self.trace.events, (self.now, events.Update(up=ranks))]
+        if self.drained:
+            self.trace.events.append((self.now, events.Undrain(tuple(self.drained))))
 
 
 def _ranks(inventory: Inventory) -> BitMap:

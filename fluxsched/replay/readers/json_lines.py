@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
-from msgspec.structs import replace
 
-from fluxsched.core.model.events import Inventory, Update
-from fluxsched.formats.attributes import Table, read_gang, read_preemption, read_seconds
+from fluxsched.core import events
+from fluxsched.formats.attributes import read_seconds
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
 from fluxsched.formats.request import Ask
-from fluxsched.formats.resource_set import ResourceSet, parse_resource_set
-from fluxsched.formats.scheduling import read_scheduling
+from fluxsched.formats.resource_set import parse_resource_set
+from fluxsched.replay.machines import inventory_of
 from fluxsched.replay.readers.values import Spelling
-from fluxsched.replay.trace import CUT, DEFAULT_PRIORITY, MAX_PRIORITY, Job, Trace, request_for
+from fluxsched.replay.requests import request_for, resources_for
+from fluxsched.replay.trace import CUT, DEFAULT_PRIORITY, MAX_PRIORITY, Job, Trace
 
 VERSION = 1
 
@@ -54,22 +54,13 @@ class _Job(_Line, kw_only=True, forbid_unknown_fields=True):
     priority: Annotated[int, Meta(ge=0, le=MAX_PRIORITY)] | None = None
     save: _Seconds | str | None = None
     overrun: bool = False
+    queue: str | None = None
 
 
 _kind = msgspec.json.Decoder(_Line).decode
 _header = msgspec.json.Decoder(_Header, strict=False).decode
 _change = msgspec.json.Decoder(_Change).decode
 _job = msgspec.json.Decoder(_Job, strict=False).decode
-
-
-def inventory_of(resources: ResourceSet, notes: list[str]) -> Inventory:
-    """The machine for a replay, whose clock has nothing to do with the times in an R."""
-    try:
-        key = read_scheduling(resources)
-    except FormatError as fault:  # the daemon goes on too
-        notes.append(f"Replayed without the machine's topology: {fault}.")
-        key = None
-    return replace(Inventory.of(resources, topology=key.topology if key else None), expiration=0.0)
 
 
 def read_json_lines(lines: Iterable[str], first: int, spelling: Spelling) -> Trace:
@@ -90,7 +81,7 @@ def read_json_lines(lines: Iterable[str], first: int, spelling: Spelling) -> Tra
             else:
                 change = _change(text)
                 changed: dict[str, Any] = {kind: parse_idset(str(change.targets))}
-                trace.events.append((_time(change.time, spelling), Update(**changed)))
+                trace.events.append((_time(change.time, spelling), events.Update(**changed)))
         except (msgspec.DecodeError, FormatError) as fault:
             raise FormatError(f"line {line}: {fault}") from None
         except RecursionError:
@@ -134,7 +125,7 @@ def _add_job(trace: Trace, line: _Job, spelling: Spelling) -> None:
         _time(line.submit, spelling),
         min(run, longest),
         ask,
-        trace.user(line.user),
+        trace.user(str(line.user)),
         DEFAULT_PRIORITY if line.priority is None else line.priority,
         save=None if line.save is None else _seconds("save", line.save),
     )
@@ -142,18 +133,18 @@ def _add_job(trace: Trace, line: _Job, spelling: Spelling) -> None:
 
 
 def _ask(line: _Job, run: float) -> Ask:
-    request = request_for(line.nodes or 0, line.cores or 0, line.gpus or 0)
-    has_attributes = line.sched is not None or line.preemptible_after is not None
+    sizes = line.nodes or 0, line.cores or 0, line.gpus or 0
+    request = request_for(*sizes)
+    given = {"sched": line.sched, "preemptible-after": line.preemptible_after, "queue": line.queue}
+    system = {name: value for name, value in given.items() if value is not None}
     if len(line.jobspec) > len("null"):
-        if request or has_attributes or line.limit is not None:
+        if request or system or line.limit is not None:
             raise FormatError("a job with a jobspec takes its size, limit and attributes from there alone")
         return parse_jobspec(line.jobspec)
     if request is None:
         raise FormatError("a job needs a jobspec, or one of nodes, cores and gpus")
     limit = run if line.limit is None else _seconds("limit", line.limit)
-    if not has_attributes:
+    if not system:
         return Ask(request, limit)
-    sched = Table("sched", line.sched, ("gang", "preempt", "hibernate", "within", "spread"))
-    if (placed := replace(request, within=sched.name("within"), spread=sched.name("spread"))) != request:
-        request = placed
-    return Ask(request, limit, "", *read_gang(sched), read_preemption(sched, line.preemptible_after))
+    attributes = {"system": system | {"duration": limit}}
+    return parse_jobspec({"resources": resources_for(*sizes), "attributes": attributes})

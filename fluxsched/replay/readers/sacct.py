@@ -7,7 +7,7 @@ from sys import intern
 
 from msgspec.structs import replace
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError, counted, quoted
 from fluxsched.formats.memory import mebibytes
 from fluxsched.replay.readers.rows import Header, read_each, rows, wrong_width

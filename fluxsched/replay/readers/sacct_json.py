@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError
 from fluxsched.replay.readers.documents import take_objects
 from fluxsched.replay.readers.slurm import Record, Tres, add_records

@@ -8,11 +8,12 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.request import GangTerms, Request
-from fluxsched.replay.machines import has_memory
-from fluxsched.replay.trace import NEVER_RAN, UNFINISHED, Job, Trace, job_name, request_for
+from fluxsched.replay.machines import count_names, has_memory
+from fluxsched.replay.requests import Counts, request_for
+from fluxsched.replay.trace import NEVER_RAN, UNFINISHED, Job, Trace, job_name
 
 Tres = Mapping[str, int]
 """Trackable resources by Slurm's names, such as cpu and gres/gpu:a100. Memory is in MiB."""
@@ -99,6 +100,17 @@ def _amount(tres: Tres, name: str) -> int:
     return tres.get(name) or sum(count for each, count in tres.items() if each.startswith(f"{name}:"))
 
 
+def _count_name(kind: str) -> str:
+    """`license/solver@server`, `gres/solver` and `bb/solver` are all the count `solver`."""
+    return kind.partition("/")[2].partition("@")[0]
+
+
+def _counts(tres: Tres, known: set[str]) -> Counts:
+    kinds = {name.partition(":")[0] for name in tres} - _READ if known else ()
+    named = ((_count_name(kind), _amount(tres, kind)) for kind in kinds)
+    return tuple(sorted((name, amount) for name, amount in named if amount and name in known))
+
+
 class _Sizes:
     """Turns TRES into requests. What a CPU or a shard is worth shows only in the dump as a whole."""
 
@@ -107,6 +119,7 @@ class _Sizes:
     ) -> None:
         sizes = list({id(record.tres): record.tres for record in records if record.run > 0}.values())
         self._has_memory = has_memory(machine)
+        self._cluster_counts, self._node_counts = count_names(machine)
         self._threads = _threads_in_a_core(sizes, machine, trace.notes) if machine else 1
         self._in_a_gpu: dict[str, float] = {}
         for kind, least in (("shard", 1), ("mps", _MPS_IN_A_GPU)):
@@ -124,10 +137,13 @@ class _Sizes:
                 gpus, share = cards * (nodes or 1), max(math.floor(on_a_node / cards * 1000), 1) / 1000
         memory = tres.get("mem", 0) * self._has_memory
         cores = math.ceil(tres.get("cpu", 0) / self._threads)
-        return request_for(nodes, cores, gpus, memory=memory, gpu_share=share)
+        counts, node_counts = (_counts(tres, names) for names in (self._cluster_counts, self._node_counts))
+        return request_for(
+            nodes, cores, gpus, memory=memory, gpu_share=share, counts=counts, node_counts=node_counts
+        )
 
     def unread(self, tres: Tres) -> set[str]:
-        found = set()
+        found, known = set(), self._cluster_counts | self._node_counts
         for name, count in tres.items():
             kind, _, model = name.partition(":")
             if kind == "mem":
@@ -135,8 +151,8 @@ class _Sizes:
                     found.add("memory, since the machine's is not known")
             elif kind == "gres/gpu" and model:
                 found.add("GPU models")
-            elif count and kind not in _READ and kind not in _ONLY_MEASURED:
-                found.add(quoted(kind))
+            elif count and kind not in _READ | _ONLY_MEASURED and _count_name(kind) not in known:
+                found.add(f"{quoted(kind)}, since the machine has no count of that name")
         return found
 
 

@@ -7,7 +7,8 @@ from sys import intern
 from fluxsched.formats.errors import FormatError
 from fluxsched.replay.machines import uniform
 from fluxsched.replay.readers.values import Spelling
-from fluxsched.replay.trace import Trace, job_name, request_for
+from fluxsched.replay.requests import request_for
+from fluxsched.replay.trace import Trace, job_name
 
 _FIELDS = 18
 _FIELDS_READ = 12

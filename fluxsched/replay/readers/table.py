@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Iterable
 from sys import intern
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.request import Request
 from fluxsched.replay.machines import has_memory
 from fluxsched.replay.readers.columns import ColumnMap, check, locate, unused
 from fluxsched.replay.readers.rows import Header, read_each, rows, wrong_width
 from fluxsched.replay.readers.values import UNKNOWN, Spelling, is_missing
-from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, Trace, job_name, request_for
+from fluxsched.replay.requests import request_for
+from fluxsched.replay.trace import DEFAULT_PRIORITY, MAX_PRIORITY, NEVER_RAN, Trace, job_name
 
 _SIZES = ("nodes", "workers", "cores", "gpus", "gpu_share", "memory", "gpu_models")
 

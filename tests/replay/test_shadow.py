@@ -1,0 +1,156 @@
+"""A shadow's record, written here line by line, and its replay."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from fluxsched.cli.main import main
+from fluxsched.core import POLICIES
+from fluxsched.fluxion.survey import JobEvent
+from fluxsched.formats.errors import FluxschedError
+from fluxsched.formats.jobspec_builder import build_resources
+from fluxsched.shadow.nodes import NodeWatcher, Status
+from fluxsched.shadow.record import Record
+
+
+def entry(kind, time, /, **fields):
+    return {"type": kind, "time": time, **fields}
+
+
+def opening(tables=None):
+    lite = [{"rank": "0-1", "children": {"core": "0-3"}}]
+    resources = {"version": 1, "execution": {"R_lite": lite, "nodelist": ["n[0-1]"]}}
+    return [
+        entry("shadow", 1000, version=1),
+        entry("machine", 1000, resources=resources),
+        entry("configuration", 1000, tables=tables or {}),
+    ]
+
+
+def job(job_id, submit, start=None, end=None, nodes=1, ranks="0", priority=16, resources=None, **system):
+    resources = resources or build_resources(nodes, exclusive=True)
+    jobspec = {"resources": resources, "attributes": {"system": {"duration": 500} | system}}
+    yield entry("submit", submit, id=job_id, user=5, jobspec=jobspec)
+    if priority is not None:
+        yield entry("priority", submit, id=job_id, priority=priority)
+    if start:
+        yield entry("alloc", start, id=job_id, resources=[{"rank": ranks, "children": {"core": "0-3"}}])
+    if end:
+        yield entry("free", end, id=job_id) if start else entry("raise", end, id=job_id, kind="cancel")
+
+
+def starts(replay, *entries, policy="fcfs"):
+    rows = replay([*opening(), *entries], "--policy", policy)[1]
+    return {int(name): pytest.approx(row["start"], abs=1e-3) for name, row in rows.items()}
+
+
+BLOCKED = [
+    *job(1, 1010, 1010, 1110),
+    *job(2, 1020, 1110, 1210, nodes=2, ranks="0-1"),
+    *job(3, 1030, 1210, 1220, duration=20),
+    entry("estimate", 1021, id=2, start=1510),
+]
+
+
+def test_what_really_happened_stands_beside_every_policy(replay, cli, tmp_path):
+    figures, _ = replay([*opening(), *BLOCKED])
+    assert (figures["policy"], figures["mean_wait"], figures["real"]["mean_wait"]) == ("fcfs", 90, 90)
+    assert figures["real"]["utilization"] == pytest.approx(310 / 420)
+    assert set(figures["policies"]) == set(POLICIES) and figures["policies"]["hybrid"]["mean_wait"] == 30
+    assert figures["estimates"] == {"jobs": 1, "median_error": 400, "mean_error": 400, "started_later": 0}
+    assert "3,1030,1210,1220,1,4" in (tmp_path / "out.real.csv").read_text()
+    assert cli(tmp_path / "trace", "--policy", "easy").stdout.splitlines()[2].split() == ["real", "easy"]
+
+
+def test_the_plot_has_the_real_placements(replay, tmp_path):
+    pytest.importorskip("matplotlib")
+    replay([*opening(), *BLOCKED], "--policy", "easy", "--plot", tmp_path / "p.svg")
+    assert "Real placements" in (tmp_path / "p.svg").read_text()
+
+
+def test_jobs_that_we_would_deny_are_named_unless_the_site_denied_them_too(replay, cli, tmp_path):
+    tape = [{"type": "slot", "count": 1, "with": [{"type": "tape", "count": 1}]}]
+    lines = [*job(1, 1010, 1010, 1020), *job(2, 1010, 1010, 1020, resources=tape)]
+    lines += [*job(3, 1010, end=1030, sched={"gpu_share": 7}), *job(4, 1010, nodes=9)]
+    figures, _ = replay([*opening(), *lines, entry("raise", 1011, id=4, kind="alloc")], "--policy", "easy")
+    assert [each["id"] for each in figures["denied"]] == [2, 3] and "tape" in figures["denied"][0]["reason"]
+    assert "would have denied 2 jobs" in cli(tmp_path / "trace", "--policy", "easy").stdout
+
+
+def test_a_job_that_ran_before_the_record_keeps_its_nodes_and_is_not_counted(replay):
+    on_its_node = job(2, 950, 1300, 1400, ranks="1", constraints={"ranks": ["1"]})
+    assert starts(replay, *job(1, 800, 900, 1300, ranks="1"), *on_its_node) == {2: 1300}
+
+
+def test_a_job_that_never_started_is_in_the_way_until_it_is_cancelled(replay):
+    lines = [*job(1, 1010, 1010, 1400), *job(2, 1020, end=1200, nodes=2), *job(3, 1030, 1200, 1300)]
+    assert starts(replay, *lines) == {1: 1010, 3: 1200}
+
+
+def test_dependencies_holds_and_new_priorities(replay):
+    lines = [*job(1, 1010, 1010, 1100, nodes=2), *job(2, 1020, nodes=2), *job(3, 1030, nodes=2)]
+    lines += job(4, 1001, nodes=2, priority=None)
+    for time, job_id, priority in (1040, 3, 20), (1050, 2, 0), (1200, 4, 16), (1500, 2, 16):
+        lines.append(entry("priority", time, id=job_id, priority=priority))
+    for job_id, start in (3, 1100), (4, 1200), (2, 1500):
+        lines += list(job(job_id, 0, start, start + 10))[2:]
+    assert starts(replay, *lines) == {1: 1010, 3: 1100, 4: 1200, 2: 1500}
+
+
+def test_a_stopped_queue_keeps_only_its_own_jobs_back(replay):
+    lines = [*job(1, 1010, 1010, 1100, nodes=2), *job(2, 1020, 1300, 1310, queue="a")]
+    lines += [*job(3, 1030, 1100, 1110, queue="b"), *job(4, 1200, 1300, 1310, queue="a")]
+    lines += [entry("queues", 1050, stopped=["a"]), entry("queues", 1300, stopped=[])]
+    assert starts(replay, *lines) == {1: 1010, 2: 1300, 3: 1100, 4: 1300}
+
+
+def test_drains_and_housekeeping_keep_nodes_out_of_use(replay):
+    lines = [
+        *job(1, 1010, 1010, 1100, nodes=2),
+        *job(2, 1020, 1120, 1125),
+        *job(3, 1030, 1400, 1410, nodes=2),
+    ]
+    for time, ranks in (1101, "0-1"), (1120, "1"), (1300, ""):
+        lines.append(entry("housekeeping", time, id=1, ranks=ranks))
+    assert starts(replay, *lines) == {1: 1010, 2: 1120, 3: 1300}
+    drain = [entry("nodes", 1200, down="1"), entry("nodes", 1400, down="")]
+    assert starts(replay, *lines, *drain)[3] == 1400
+
+
+def test_an_updated_time_limit_counts(replay):
+    update = entry("update", 1030, id=3, changes={"attributes.system.duration": 9000})
+    assert starts(replay, *BLOCKED, policy="easy")[3] == 1030
+    assert starts(replay, *BLOCKED, update, policy="easy")[3] == 1210
+
+
+def test_a_torn_end_is_read_but_damage_and_a_newer_version_are_refused(cli):
+    text = "".join(json.dumps(line) + "\n" for line in [*opening(), *BLOCKED])
+    assert json.loads(cli("-", "--json", "--policy", "easy", stdin=text + '{"type": "fr').stdout)["jobs"] == 3
+    assert "line 4" in cli("-", stdin=text.replace('"user": 5', '"user": ', 1)).stderr
+    assert "upgrade" in cli("-", stdin=text.replace('"version": 1}', '"version": 2}', 1)).stderr
+
+
+def test_a_shadow_leaves_any_other_file_alone(tmp_path):
+    (tmp_path / "notes").write_text("keep me")
+    with pytest.raises(FluxschedError, match="not a shadow's record"):
+        Record(tmp_path / "notes", 0.0)
+    assert (tmp_path / "notes").read_text() == "keep me"
+
+
+def test_a_shadow_says_when_no_broker_answers(tmp_path):
+    arguments = ["shadow", "--trace", str(tmp_path / "seen"), "--flux", f"local://{tmp_path}/none"]
+    done = CliRunner().invoke(main, arguments)
+    assert done.exit_code and "no Flux broker answers" in done.stderr and not (tmp_path / "seen").exists()
+
+
+def test_a_drain_that_flux_has_dropped_from_its_history_is_still_recorded(tmp_path):
+    record = Record(tmp_path / "seen", 1000.0)
+    record.read_back()
+    nodes = NodeWatcher(record)
+    nodes.follow([JobEvent("truncate", 500.0), JobEvent("offline", 600.0, {"idset": "1"})])
+    nodes.settle(Status({"2": {}}, "1"), 1001.0)
+    nodes.follow([JobEvent("online", 1100.0, {"idset": "1-2"})])
+    record.close()
+    lines = [json.loads(line) for line in (tmp_path / "seen").read_text().splitlines()[1:]]
+    assert [(line["time"], line["down"]) for line in lines] == [(1000, "1-2"), (1100, "2")]
