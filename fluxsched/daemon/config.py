@@ -5,7 +5,7 @@ import grp
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field, inspect
 
+from fluxsched.api.transport import users
 from fluxsched.api.transport.keys import is_literal_key
-from fluxsched.api.transport.users import user_id
 from fluxsched.core import Settings, load_order
 from fluxsched.daemon.logs import LogSettings
 from fluxsched.daemon.metrics.metrics_port import MetricsSettings
 from fluxsched.daemon.queue_table import QueueTable
+from fluxsched.daemon.teams_config import TeamTable, account_settings
 from fluxsched.fluxion.options import FluxSettings
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
@@ -78,6 +79,7 @@ class ConfigFile(Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1] = 1
     scheduler: Settings = field(default_factory=Settings)
     queues: dict[str, QueueTable] = field(default_factory=dict)
+    teams: dict[str, TeamTable] = field(default_factory=dict)
     counts: Counts = field(default_factory=dict)
     topology: TopologySettings = field(default_factory=TopologySettings)
     manager: ManagerSettings = field(default_factory=ManagerSettings)
@@ -94,7 +96,8 @@ class Config(ConfigFile, frozen=True):
     warnings: tuple[str, ...] = ()
 
 
-def load_config(path: Path | None) -> Config:
+def load_config(path: Path | None, user_id: Callable[[str], int] = users.user_id) -> Config:
+    """`user_id` looks up the users that it names. Its `scheduler` has all that the core is told."""
     if path is None:
         return Config()
     text = read_text(path, _LARGEST_FILE)
@@ -108,8 +111,8 @@ def load_config(path: Path | None) -> Config:
         warnings = tuple(_bound_times(document))
         tables = msgspec.structs.asdict(msgspec.convert(document, ConfigFile))
         config = Config(**tables, given=frozenset(_keys(document)), warnings=warnings)
-        _check(config)
-        config = msgspec.structs.replace(config, scheduler=_core_settings(config))
+        _check(config, user_id)
+        config = msgspec.structs.replace(config, scheduler=_core_settings(config, user_id))
     except msgspec.ValidationError as fault:
         what, where = re.fullmatch(r"(.*?)(?: - at `\$\.?(.*)`)?", str(fault), re.S).groups()  # type: ignore
         where = _name_the_entry(where, document) if where else "the file"
@@ -122,12 +125,13 @@ def load_config(path: Path | None) -> Config:
     return msgspec.structs.replace(config, api=_beside(path.parent, config.api))
 
 
-def _core_settings(config: Config) -> Settings:
+def _core_settings(config: Config, user_id: Callable[[str], int]) -> Settings:
     queues = tuple(table.spec(name) for name, table in config.queues.items())
     default = config.scheduler.default_queue
     if default and queues and default not in config.queues:
         raise FormatError(f"scheduler.default_queue: there is no [queues] table named {quoted(default)}")
-    return msgspec.structs.replace(config.scheduler, queues=queues)
+    accounts = account_settings(config.teams, config.manager, user_id)
+    return msgspec.structs.replace(config.scheduler, queues=queues, accounts=accounts)
 
 
 def _keys(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -190,16 +194,15 @@ def _beside(folder: Path, api: ApiSettings) -> ApiSettings:
     )
 
 
-def _check(config: Config) -> None:
+def _check(config: Config, user_id: Callable[[str], int]) -> None:
     limits = config.manager
     if 0 < limits.max_time_limit < limits.default_time_limit:
         raise FormatError("manager.default_time_limit is longer than manager.max_time_limit")
-    for key, users in (("manager.user_caps", limits.user_caps), ("api.allow", config.api.allow)):
-        for user in users:
-            try:
-                user_id(user)
-            except FormatError as fault:
-                raise FormatError(f"{key}: {fault}") from None
+    for user in config.api.allow:
+        try:
+            user_id(user)
+        except FormatError as fault:
+            raise FormatError(f"api.allow: {fault}") from None
     _ = config.api.group_id, config.metrics.address
 
 

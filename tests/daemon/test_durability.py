@@ -3,7 +3,9 @@
 import itertools
 import random
 import resource
+import shutil
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -114,3 +116,50 @@ def test_a_full_disk_refuses_changes_and_loses_nothing(tmp_path):
         assert client.wait(acknowledged[0], 20).state == "running"
         daemon.restart()
         assert [job.id for job in client.jobs()] == acknowledged
+
+
+# While the file $FAIL_FSYNC exists, the next sync fails. If the file is empty, so do all after it.
+FAILING_FSYNC = """
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+int fsync(int fd) {
+    struct stat flag;
+    if (stat(getenv("FAIL_FSYNC"), &flag)) return 0;
+    if (flag.st_size) unlink(getenv("FAIL_FSYNC"));
+    errno = EIO;
+    return -1;
+}
+int fdatasync(int fd) { return fsync(fd); }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("failing", ["", "once"])
+def test_what_was_refused_for_a_failed_fsync_stays_refused(tmp_path, monkeypatch, failing):
+    shim, flag = tmp_path / "shim.so", tmp_path / "fail"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-o", shim, "-"], input=FAILING_FSYNC, text=True, check=True
+    )
+    monkeypatch.setenv("LD_PRELOAD", str(shim))
+    monkeypatch.setenv("FAIL_FSYNC", str(flag))
+    window = {"start": time.time() + 9000, "duration": 60}
+    with Daemon(tmp_path) as daemon:
+        with closing(daemon.wire()) as wire:
+            job = wire.call("wait", **wire.call("submit", jobspec=make_jobspec(duration=60), attach=True))
+            kept = wire.call("reserve", name="kept", targets="2", **window)
+            for method, wish in (
+                ("unreserve", {"name": "kept"}),
+                ("reserve", {"name": "refused", "targets": "3", **window}),
+                ("pause", {"id": job["id"]}),
+            ):
+                flag.write_text(failing)
+                assert wire.call(method, **wish)["code"] == Code.STORAGE, method
+                assert wire.call("reservations")["reservations"] == [kept]
+            assert wire.call("job", id=job["id"]) == job
+        daemon.kill()
+        flag.unlink(missing_ok=True)
+        with closing(daemon.start().wire()) as wire:
+            assert wire.call("reservations")["reservations"] == [kept]
+            assert wire.call("status")["paused"] == 0

@@ -1,5 +1,6 @@
 """The life of a daemon's process, and its ZeroMQ endpoints."""
 
+import fcntl
 import json
 import os
 import signal
@@ -139,3 +140,22 @@ def test_a_manager_and_a_scheduler_outlive_each_other(tmp_path_factory):
             plain.connect(door)
             plain.send_json(rpc("resources"))
             assert json.loads(plain.recv())["result"]["busy"] == "0-3"
+
+
+def test_hosts_that_share_a_home_folder_each_get_a_daemon_or_hear_who_has_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("FLUXSCHED_STATE_DIR", raising=False)
+    monkeypatch.delenv("FLUX_URI", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    daemon, shared = Daemon(tmp_path), tmp_path / "fluxsched"
+    shared.mkdir()
+    with (shared / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        print("77 elsewhere", file=lock, flush=True)
+        daemon.arguments = ["serve", "--resources", daemon.cluster, "--state-dir", shared]
+        assert "pid 77 on the host elsewhere" in daemon.refusal()
+        del daemon.arguments[-2:]
+        daemon.state = tmp_path / f"fluxsched-{os.uname().nodename}"
+        with daemon, Client() as client:
+            job = client.submit(make_jobspec())
+    with daemon, Client() as client:  # it keeps its own, though the shared one is now free
+        assert [each.id for each in client.jobs()] == [job]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class SchedulerService:
         self.settings = settings
         self.ready = asyncio.Event()
         self.conversation: Conversation | None = None
+        self.on_core: list[Callable[[Core], None]] = []  # told of each conversation's new core
         self.on_decisions: list[Callable[[list[Decision]], None]] = []
         self.on_turn: list[Callable[[float], None]] = []  # told how long each turn took
         self._overlay = overlay
@@ -56,6 +57,7 @@ class SchedulerService:
         self._recorded: RecordedCore | None = None
         self._session: Session | None = None
         self._culprits: dict[int, str] = {}  # the stored jobs that make the core fail, and how
+        self._stored_early: dict[int, Remember] = {}  # by `id`: what `tell` has stored ahead of the next turn
         self._refused = False
 
     @property
@@ -75,10 +77,15 @@ class SchedulerService:
             raise Refused("the scheduler is not connected to its job manager yet; try again")
         core = self.conversation.core
         core.apply(event, time.time())
-        notes = [each for each in core.undelivered if isinstance(each, Remember)]
-        self._refused = bool(notes) and not self._notes.save(notes)
+        notes = self._new(each for each in core.undelivered if isinstance(each, Remember))
+        stored = not notes or self._notes.save(notes)
+        self._stored_early |= {id(note): note for note in notes}
+        self._refused = self._refused or not stored
         self._session.wake()
-        return not self._refused
+        return stored
+
+    def _new(self, notes: Iterable[Remember]) -> list[Remember]:
+        return [note for note in notes if id(note) not in self._stored_early]
 
     # What a conversation asks of its host
 
@@ -89,6 +96,9 @@ class SchedulerService:
         else:
             core = self._recorded = GuardedRecordedCore(self.settings, inventory, self._journal, time.time())
         core.start, core.culprits = Start(self.settings, inventory, time.time()), self._culprits
+        self._stored_early, self._refused = {}, False
+        for listener in self.on_core:
+            listener(core)
         return core
 
     def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
@@ -98,6 +108,7 @@ class SchedulerService:
         return self._notes.load()
 
     def remember(self, notes: list[Remember]) -> bool:
+        notes, self._stored_early = self._new(notes), {}
         if self._refused:  # the client has heard so, and a second try must not make it happen after all
             self._refused = False
             self._notes.stage(notes)
