@@ -101,7 +101,7 @@ def test_dependencies_holds_and_new_priorities(replay):
 def test_a_stopped_queue_keeps_only_its_own_jobs_back(replay):
     lines = [*job(1, 1010, 1010, 1100, nodes=2), *job(2, 1020, 1300, 1310, queue="a")]
     lines += [*job(3, 1030, 1100, 1110, queue="b"), *job(4, 1200, 1300, 1310, queue="a")]
-    lines += [entry("queues", 1050, stopped=["a"]), entry("queues", 1300, stopped=[])]
+    lines += [entry("queues", 1050, stopped=["a"]), entry("queues", 1305, stopped=[])]  # seen late
     assert starts(replay, *lines) == {1: 1010, 2: 1300, 3: 1100, 4: 1300}
 
 

@@ -45,9 +45,9 @@ def test_a_shadow_that_is_killed_and_started_again_misses_no_job_and_no_drain(tm
         with path.open("a") as file:
             file.write('{"type":"alloc","ti')
         flux("resource drain 1 bad fan")
-        flux("queue start")
         flux(f"cancel {early}")
         flux("resource undrain 1")
+        flux("queue start")
         flux(f"submit --cc=1-3 -n1 --wait {brief} true")
         with shadow(flux, path):
             flux(f"run -N2 {brief} true")

@@ -10,8 +10,7 @@ from pyroaring import BitMap
 
 from fluxsched.core import Inventory, Settings, events, union
 from fluxsched.formats.constraint import parse_constraint
-from fluxsched.formats.duration import format_duration
-from fluxsched.formats.errors import FormatError
+from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.request import Ask
@@ -51,8 +50,9 @@ class _Reader:
         self.machines: list[R] = []
         self.tables: list[dict[str, Any]] = []
         self.down: list[tuple[float, int | None, BitMap]] = []  # in a job's housekeeping, or else by Flux
-        self.began = self.ended = self.away = 0.0
-        self.watched_until: float | None = None  # as far as the entries that only a live shadow writes show
+        self.stops: list[tuple[float, frozenset[str] | str]] = []  # the stopped queues, or one that is not
+        self.began = self.ended = 0.0
+        self.watches = 0
 
     def take(self, entry: entries.Entry) -> None:
         self.ended = max(self.ended, entry.time)
@@ -66,10 +66,7 @@ class _Reader:
             case entries.Shadow():
                 self.began = self.began or entry.time
             case entries.Watch():
-                self.away += entry.time - (self.watched_until or entry.time)
-                self.watched_until = None
-            case entries.Leave():
-                self.watched_until = entry.time
+                self.watches += 1
             case entries.Machine():
                 self.machines.append(entry.resources)
             case entries.Configuration():
@@ -77,7 +74,7 @@ class _Reader:
             case entries.Nodes():
                 self.down.append((entry.time, None, parse_idset(entry.down)))
             case entries.Queues():
-                self.trace.events.append((entry.time, StopQueues(frozenset(entry.stopped))))
+                self.stops.append((entry.time, frozenset(entry.stopped)))
 
     def finish(self, own_machine: bool) -> Trace:
         trace = self.trace
@@ -87,16 +84,16 @@ class _Reader:
         recorded = trace.recorded = Recorded(inventory, self.tables[-1] if self.tables else {})
         for job_id, life in self.lives.items():
             self._add(job_id, life, recorded, own_machine)
-        trace.events.append((self.ended, StopQueues(frozenset())))  # for a policy that takes longer
+        self._add_stops()
         if own_machine:
             self._add_outages(inventory)
         for what, seen in (("machine", self.machines), ("configuration", self.tables)):
             if len(seen) > 1:
                 trace.notes.append(f"The {what} changed during the record, and the last one is used.")
-        if self.away:
+        if self.watches > 1:
             trace.notes.append(
-                f"The shadow was away for {format_duration(self.away)}. It caught up on that time's jobs "
-                "and drains, but not on estimates, stopped queues or housekeeping."
+                f"The shadow was away {counted(self.watches - 1, 'time')}. It caught up on the jobs and "
+                "drains that Flux still knew, but not on estimates, stopped queues or housekeeping."
             )
         return trace
 
@@ -150,6 +147,16 @@ class _Reader:
             return self.ended if life.housekeeping else None
         self.down += [(each.time, job_id, parse_idset(each.ranks)) for each in life.housekeeping[1:]]
         return life.housekeeping[1].time
+
+    def _add_stops(self) -> None:
+        """A shadow sees a queue start again only at its next look, but a job that starts proves it."""
+        self.stops += [(job.started, job.ask.queue) for job in self.trace.jobs if job.started]
+        self.stops.append((self.ended, frozenset()))  # for a policy that takes longer
+        stopped = frozenset[str]()
+        for time, seen in sorted(self.stops, key=lambda change: change[0]):
+            if (names := stopped - {seen} if isinstance(seen, str) else seen) != stopped:
+                self.trace.events.append((time, StopQueues(names)))
+                stopped = names
 
     def _add_outages(self, inventory: Inventory) -> None:
         ranks, before = union(entry.ranks for entry in inventory.entries), _NO_NODES
