@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fluxsched.core.model.events import Inventory
+from fluxsched.core import Inventory
 from fluxsched.formats.jobspec_builder import build_jobspec, build_resources
 from fluxsched.formats.resource_set import ResourceSet, parse_resource_set
 from fluxsched.formats.scheduling import read_scheduling

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from fluxsched.core.model.settings import POLICIES, PolicyName
+from fluxsched.core import POLICIES, PolicyName
 from fluxsched.formats.errors import FluxschedError, quoted
 
 _TASK = "rc1.d/fluxsched.py"

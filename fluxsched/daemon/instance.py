@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from fluxsched.api.transport.locations import default_state_dir
-from fluxsched.core.model.settings import PolicyName
+from fluxsched.core import PolicyName
 from fluxsched.daemon.revival import revived_if_killed
 from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
 from fluxsched.daemon.state_dir import locked

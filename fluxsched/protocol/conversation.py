@@ -11,32 +11,30 @@ from typing import Any, Protocol
 
 import structlog
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Cancelled, Decision, Deny, Grant, Refused, Remember, Stop
-from fluxsched.core.model.events import (
-    Cancel,
+from fluxsched.core import (
+    Annotation,
+    Cancelled,
+    Core,
+    Decision,
+    Deny,
     Event,
-    Expire,
-    Free,
+    Grant,
     Inventory,
-    Recall,
-    Signalled,
-    Submit,
-    Update,
+    Refused,
+    Remember,
+    Stop,
+    events,
 )
-from fluxsched.core.queries.annotations import Annotation
 from fluxsched.formats.errors import FormatError
-from fluxsched.formats.hostlist import format_hostlist, parse_hostlist
-from fluxsched.formats.idset import parse_idset
-from fluxsched.formats.resource_set import ResourceSet, parse_resource_set, read_properties
-from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
+from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.formats.topology import Topology
+from fluxsched.protocol.acquire import Acquired
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.hello import Hello
 from fluxsched.protocol.hold import Hold
 from fluxsched.protocol.link import handshake_fault
 from fluxsched.protocol.message import EVENT, REQUEST, RESPONSE, Message
-from fluxsched.protocol.payloads import AcquireResponse, ReadyRequest, ReadyResponse
+from fluxsched.protocol.payloads import ReadyRequest, ReadyResponse
 from fluxsched.protocol.replies import Commit, Replies
 from fluxsched.protocol.requests import Requests
 from fluxsched.protocol.rpc import Rpc
@@ -46,7 +44,6 @@ from fluxsched.protocol.standing import check_standing
 
 _REQUESTS_A_TURN = 512
 
-_read_acquire = reader(AcquireResponse)
 _read_ready = reader(ReadyResponse)
 
 log = structlog.get_logger()
@@ -77,6 +74,7 @@ class Conversation:
         self._host, self._broker = host, broker
         self._may_replace = broker and not replace
         self._rpc = Rpc()
+        self._acquired = Acquired(host.describe, from_flux=broker)
         self.core: Core | None = None
         self.ready = False
         self.wake_at = inf
@@ -91,7 +89,8 @@ class Conversation:
 
     @property
     def backlog(self) -> int:
-        return len(self._backlog) if self._restored else 0
+        """The requests that only wait for their turn, and not for a message that is still to be read."""
+        return len(self._backlog) if self._restored and not self._requests.postponed else 0
 
     @property
     def unreadable_jobs(self) -> int:
@@ -124,56 +123,49 @@ class Conversation:
             self.core.apply(event, self._now)
         except Refused as fault:
             log.warning("the core refused an event", why=str(fault))
-        if isinstance(event, Free) and event.id not in self.core.state.running:
+        if isinstance(event, events.Free) and event.id not in self.core.running:
             self._signals.ended(event.id)
 
     # The handshake
 
     def _acquire(self) -> None:
-        self._rpc.call("resource.acquire", None, self._acquired, streaming=True)
+        self._rpc.call("resource.acquire", None, self._resources_came, streaming=True)
 
-    def _acquired(self, response: Message) -> None:
+    def _resources_came(self, response: Message) -> None:
         if response.aux in (errno.ECANCELED, errno.ENODATA):
             raise ShutDown(response.error_text)
         if response.aux == errno.EBUSY:
             raise Taken("the resources", self._may_replace)
         if response.aux:
             raise handshake_fault("cannot acquire resources", response, self._broker)
-        news = _read_acquire(response.payload)
-        up = parse_idset(news.up)
-        if self.core:
-            down, shrink = parse_idset(news.down), parse_idset(news.shrink)
-            properties = read_properties(news.property_add), read_properties(news.property_remove)
-            lifetime = self.core.cluster.expiration
-            self._tell(Update(up, down, shrink, *properties, news.expiration))
-            if self._broker and news.expiration not in (None, lifetime):
-                self._follow_lifetime(self.core, lifetime)
+        if core := self.core:
+            lifetime = core.cluster.expiration
+            for event in self._acquired.changes(response.payload, core.cluster.up):
+                self._tell(event)
+            if self._broker and core.cluster.expiration != lifetime:
+                self._follow_lifetime(core, lifetime)
             return
-        if news.resources is None:
-            raise FormatError("the first response to resource.acquire has no resources")
-        if self._broker:  # into a spelling that both read alike
-            hosts = news.resources.execution.nodelist
-            hosts[:] = [format_hostlist(parse_hostlist(each, from_flux=True)) for each in hosts]
-        resources = parse_resource_set(news.resources)
-        key = _scheduling_key(resources)
-        topology = self._host.describe(resources, key.topology if key else Topology())
-        core = self.core = self._host.make_core(Inventory.of(resources, up, topology))
-        self._replies = Replies(self._rpc, core, key, self._committed if self._broker else None)
+        core = self.core = self._host.make_core(self._acquired.inventory(response.payload))
+        self._replies = Replies(self._rpc, core, self._acquired, self._committed if self._broker else None)
         self._signals = Signals(self._rpc, core, self._broker, self._tell)
-        self._requests = Requests(self._rpc, core, self._replies, self._signals, self._hold)
-        self._hello = Hello(self._rpc, self._broker, self._tell, self._greeted)
+        self._requests = Requests(self._rpc, core, self._replies, self._signals, self._hold, self._acquired)
+        self._hello = Hello(self._rpc, self._broker, self._acquired, self._tell, self._greeted)
 
     def _follow_lifetime(self, core: Core, old: float) -> None:
         """Flux moves the end of each job that has no limit with the instance's, and does not say so."""
-        for job, running_job in list(core.state.running.items()):
+        for job, running_job in list(core.running.items()):
             unlimited = running_job.ask and not running_job.ask.duration and running_job.expiration == old
             if unlimited and job not in self._replies.committing:
-                self._tell(Expire(job, core.cluster.expiration))
+                self._tell(events.Expire(job, core.cluster.expiration))
 
     def _greeted(self) -> None:
-        self._tell(Recall(self._hello.implied_notes | self._host.recall()))
+        self._tell(events.Recall(self._hello.implied_notes | self._host.recall()))
         self._restored = True
+        self._prepare()
         self._rpc.call("job-manager.sched-ready", ReadyRequest("unlimited"), self._readied)
+
+    def _prepare(self) -> None:
+        """For a subclass: the running jobs are known, and nothing has been decided yet."""
 
     def _readied(self, response: Message) -> None:
         if response.aux:
@@ -181,7 +173,7 @@ class Conversation:
         core = self.core
         assert core
         self.ready = True
-        self._hello.reconcile(lambda job: job in core.state.running)
+        self._hello.reconcile(lambda job: job in core.running)
         self._hold.announced(_read_ready(response.payload).count, self._now)
 
     # Scheduling
@@ -194,10 +186,10 @@ class Conversation:
         requests, backlog = self._requests, self._backlog
         if requests.priorities:
             requests.prioritize_some(now)
-        else:
+        elif not requests.postponed:
             for _ in range(min(len(backlog), _REQUESTS_A_TURN)):
                 requests.handle(backlog.popleft(), now)
-                if requests.priorities:
+                if requests.priorities or requests.postponed:
                     break
         self.wake_at = inf
         if self._hold.holds(now):
@@ -206,8 +198,8 @@ class Conversation:
             if decisions := core.decide(now):
                 self._carry_out(decisions)
             self._signals.send(now, self._replies.committing)
-            self.wake_at = now if core.state.out else min(core.wake_at, self._signals.wake_at)
-        if backlog or requests.priorities:
+            self.wake_at = now if core.undelivered else min(core.wake_at, self._signals.wake_at)
+        if self.backlog or requests.priorities:
             self.wake_at = now
 
     def _carry_out(self, decisions: list[Decision]) -> None:
@@ -222,7 +214,7 @@ class Conversation:
             elif isinstance(decision, Cancelled):
                 self._replies.cancelled(decision.id)
             elif isinstance(decision, Stop) and unstored:  # a restart would not know to continue it
-                self._tell(Signalled(decision.id, stop=True, ok=False))
+                self._tell(events.Signalled(decision.id, stop=True, ok=False))
             elif not isinstance(decision, Remember):
                 self._signals.add(decision)
         if grants:
@@ -245,22 +237,14 @@ class Conversation:
                 return
             self._replies.retract(each.id for each in commit.grants)
         # The batch is taken back whole, so that no gang is split.
-        running_jobs = [core.state.running[each.id] for each in commit.grants]
-        for running_job in running_jobs:
-            self._tell(Free(running_job.id))
-        for running_job in running_jobs:
-            assert running_job.ask
-            self._tell(
-                Submit(
-                    running_job.id,
-                    running_job.ask,
-                    running_job.user,
-                    running_job.priority,
-                    running_job.submitted,
-                )
-            )
-        for job in cancelled:
-            self._tell(Cancel(job))
+        jobs = [core.running[each.id] for each in commit.grants]
+        for job in jobs:
+            self._tell(events.Free(job.id))
+        for job in jobs:
+            assert job.ask
+            self._tell(events.Submit(job.id, job.ask, job.user, job.priority, job.submitted))
+        for job_id in cancelled:
+            self._tell(events.Cancel(job_id))
 
     def check_standing(self) -> None:
         """Call now and then, once ready. `receive` raises LinkLost if the job manager has dropped us."""
@@ -277,11 +261,3 @@ class Conversation:
     def annotate(self, notes: Iterable[Annotation]) -> None:
         for note in notes:
             self._replies.annotate(note)
-
-
-def _scheduling_key(resources: ResourceSet) -> SchedulingKey | None:
-    try:
-        return read_scheduling(resources)
-    except FormatError as fault:
-        log.warning("scheduling without the topology in R", why=str(fault))
-        return None

@@ -8,12 +8,13 @@ from functools import partial
 import structlog
 from msgspec import Raw, Struct
 
-from fluxsched.core.model.events import Event, Free, Restore
+from fluxsched.core import Event, events
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import Entry, RLite, Time, read_entries
 from fluxsched.protocol import kvs
+from fluxsched.protocol.acquire import Acquired
 from fluxsched.protocol.decoding import reader, salvage_id
 from fluxsched.protocol.link import handshake_fault
 from fluxsched.protocol.message import Message, shown
@@ -66,11 +67,40 @@ def _read_job(payload: bytes | None) -> HelloResponse:
         return HelloResponse(job.id, _TOP_PRIORITY, _NOBODY, 0.0, job.free, job.R, job.jobspec)
 
 
+def restoration(
+    job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw, acquired: Acquired
+) -> events.Restore:
+    """Raises FormatError where it cannot be told what the job holds."""
+    if not r:
+        raise FormatError("it has no R")
+    held = _read_held(r).execution
+    entries = read_entries(held.R_lite)
+    if job.free:
+        freed = parse_idset(job.free)
+        entries = [Entry(each.ranks - freed, each.cores, each.gpus) for each in entries]
+    try:
+        ask = None if job.free else parse_jobspec(jobspec)  # one that has begun to free is only ending
+    except FormatError as fault:
+        log.warning(
+            "a running job's jobspec cannot be read; it keeps its resources", job=job.id, why=str(fault)
+        )
+        ask = None
+    return events.Restore(
+        job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration
+    )
+
+
 class Hello:
     def __init__(
-        self, rpc: Rpc, broker: bool, tell: Callable[[Event], None], done: Callable[[], None]
+        self,
+        rpc: Rpc,
+        broker: bool,
+        acquired: Acquired,
+        tell: Callable[[Event], None],
+        done: Callable[[], None],
     ) -> None:
         self._rpc, self._broker, self._tell, self._done = rpc, broker, tell, done
+        self._acquired = acquired
         self._unread: deque[HelloResponse] = deque()
         self._reading = 0
         self._listed = False
@@ -142,29 +172,14 @@ class Hello:
 
     def _restore(self, job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw) -> None:
         try:
-            held = _read_held(r).execution
-            entries = read_entries(held.R_lite)
-            if job.free:
-                freed = parse_idset(job.free)
-                entries = [Entry(each.ranks - freed, each.cores, each.gpus) for each in entries]
+            restore = restoration(job, r, jobspec, self._acquired)
         except FormatError as fault:
-            self._give_up(job.id, str(fault) if r else "it has no R")
+            self._give_up(job.id, str(fault))
             return
-        try:
-            ask = None if job.free else parse_jobspec(jobspec)  # one that has begun to free is only ending
-        except FormatError as fault:
-            log.warning(
-                "a running job's jobspec cannot be read; it keeps its resources", job=job.id, why=str(fault)
-            )
-            ask = None
         self._restored.add(job.id)
         if job.paused:
             self.implied_notes[f"pause/{job.id}"] = {"note": "paused before a restart", "by_hand": False}
-        self._tell(
-            Restore(
-                job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration
-            )
-        )
+        self._tell(restore)
 
     def _give_up(self, job: int | None, why: str) -> None:
         """As Flux's own schedulers do: nobody knows which cores it has, so they could be given out twice."""
@@ -182,7 +197,7 @@ class Hello:
         def heard(response: Message) -> None:
             if response.aux == errno.ENODATA:
                 for job_id in sorted(filter(holds, unseen)):
-                    self._tell(Free(job_id))
+                    self._tell(events.Free(job_id))
             elif not response.aux:
                 try:
                     job = _read_hello(response.payload)
@@ -192,7 +207,7 @@ class Hello:
                 if job.id in unseen:
                     unseen.remove(job.id)
                     if job.free and holds(job.id):
-                        self._tell(Free(job.id, parse_idset(job.free)))
+                        self._tell(events.Free(job.id, parse_idset(job.free)))
 
         if unseen and self._broker:
             self._rpc.call(_TOPIC, HelloRequest(partial_ok=True), heard, streaming=True)

@@ -9,6 +9,7 @@ from fluxsched.formats.topology import Topology
 
 JobId = Annotated[int, Meta(ge=0)]
 Priority = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+SignedPriority = Annotated[int, Meta(ge=-(2**31), le=2**32 - 1)]  # a pod's may be negative
 
 SUCCESS, ANNOTATE, DENY, CANCEL = range(4)
 
@@ -49,7 +50,7 @@ class HelloResponse(_Payload):
     """
 
     id: JobId
-    priority: Priority
+    priority: SignedPriority
     userid: int
     t_submit: float
     free: str = ""
@@ -70,7 +71,7 @@ class ReadyResponse(_Payload):
 
 class AllocRequest(_Payload):
     id: JobId
-    priority: Priority
+    priority: SignedPriority
     userid: int
     jobspec: Raw
     t_submit: float | None = None
@@ -120,13 +121,20 @@ class CancelRequest(_Payload):
 
 
 class PrioritizeRequest(_Payload):
-    jobs: list[tuple[JobId, Priority]]
+    jobs: list[tuple[JobId, SignedPriority]]
 
 
 class ExpirationRequest(_Payload):
-    """0 means no expiration."""
+    """0 means no expiration. With `clamp`, beyond the RFCs, a reservation in the way cuts it short."""
 
     id: JobId
+    expiration: Time
+    clamp: bool = False
+
+
+class ExpirationResponse(_Payload):
+    """Only to a request with `clamp`: the expiration that the job has now."""
+
     expiration: Time
 
 
@@ -180,7 +188,7 @@ MESSAGES: dict[str, tuple[Any, Any]] = {
     "sched.free": (FreeRequest, None),
     "sched.cancel": (CancelRequest, None),
     "sched.prioritize": (PrioritizeRequest, None),
-    "sched.expiration": (ExpirationRequest, None),
+    "sched.expiration": (ExpirationRequest, ExpirationResponse),
     "sched.resource-status": (None, ResourceStatusResponse),
     "feasibility.check": (FeasibilityRequest, None),
 }

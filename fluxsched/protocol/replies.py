@@ -7,11 +7,9 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from pyroaring import BitMap
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Grant
-from fluxsched.core.queries.annotations import Annotation
-from fluxsched.formats.scheduling import SchedulingKey
+from fluxsched.core import Annotation, Core, Grant
 from fluxsched.protocol import kvs
+from fluxsched.protocol.acquire import Acquired
 from fluxsched.protocol.message import RESPONSE, Message, shown
 from fluxsched.protocol.payloads import (
     ANNOTATE,
@@ -45,13 +43,14 @@ class Replies:
         self,
         rpc: Rpc,
         core: Core,
-        scheduling: SchedulingKey | None,
+        acquired: Acquired,
         committed: Callable[[Commit, Message], None] | None,
     ) -> None:
         """`committed` gets the KVS's answers. Without it there is no KVS."""
-        self._rpc, self._core, self._scheduling, self._committed = rpc, core, scheduling, committed
+        self._rpc, self._core, self._acquired, self._committed = rpc, core, acquired, committed
         self._usual: _Address | None = None
         self._unusual: dict[int, _Address] = {}  # nearly every alloc comes the same way, so few are kept
+        self._annotated: set[int] = set()
         self.committing: dict[int, bool] = {}  # whether a cancel has come for each meanwhile
 
     def expect(self, job: int, alloc: Message) -> None:
@@ -65,9 +64,10 @@ class Replies:
         address = self._usual
         if response.type == ANNOTATE:
             address = self._unusual.get(response.id, address)
+            self._annotated.add(response.id)
         else:
             address = self._unusual.pop(response.id, address)
-            self._core.state.annotated.discard(response.id)
+            self._annotated.discard(response.id)
         assert address
         self._rpc.outbox.append(Message(RESPONSE, _TOPIC, _encode(response), address[1], 0, 0, address[0]))
 
@@ -82,7 +82,7 @@ class Replies:
         self._send(AllocResponse(note.id, ANNOTATE, annotations=Annotations(notes)))
 
     def grant(self, grants: list[Grant]) -> None:
-        cluster, key = self._core.cluster, self._scheduling
+        cluster, key = self._core.cluster, self._acquired.key
         written = [
             (each.id, _encode(write_r(cluster, each.placement, each.start, each.expiration, key)))
             for each in grants
@@ -100,6 +100,5 @@ class Replies:
         self._rpc.call("kvs.commit", kvs.removal(jobs), lambda _: None)
 
     def succeed(self, commit: Commit) -> None:
-        annotated = self._core.state.annotated
         for job, r in commit.written:
-            self._send(AllocResponse(job, SUCCESS, Raw(r), _CLEARED if job in annotated else None))
+            self._send(AllocResponse(job, SUCCESS, Raw(r), _CLEARED if job in self._annotated else None))

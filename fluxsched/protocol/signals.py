@@ -9,9 +9,7 @@ from math import inf
 import structlog
 from msgspec import Struct
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Continue, Evict, Hibernate, Stop
-from fluxsched.core.model.events import Event, Signalled
+from fluxsched.core import LEAVING, STOPPED, Continue, Core, Event, Evict, Hibernate, Stop, events, status
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.message import ROLE_OWNER, Message, shown
 from fluxsched.protocol.payloads import HibernateRequest, KillRequest, RaiseRequest
@@ -60,7 +58,7 @@ class Signals:
         if not now < self.wake_at <= now + _RETRY:
             self.wake_at = inf
         for job, decisions in list(self._pending.items()):
-            if job not in self._core.state.running:
+            if job not in self._core.running:
                 self.ended(job)
             elif job in ungranted:
                 continue
@@ -104,14 +102,14 @@ class Signals:
                 self._rpc.call("event.subscribe", {"topic": _EXCEPTIONS}, lambda _: None)
             kill = KillRequest(job, int(signal.SIGSTOP if stop else signal.SIGCONT))
             self._rpc.call(
-                "job-manager.kill", kill, lambda reply: self._tell(Signalled(job, stop, not reply.aux))
+                "job-manager.kill", kill, lambda reply: self._tell(events.Signalled(job, stop, not reply.aux))
             )
 
     def heard(self, event: Message) -> None:
         """A paused job that is cancelled, or is out of time, must run to act on the signal that ends it."""
         if event.topic == _EXCEPTIONS and event.roles & ROLE_OWNER:
             exception = _read_exception(event.payload)
-            if exception.severity == _FATAL and exception.id in self._core.preemption.pauses.paused:
+            if exception.severity == _FATAL and status.state_of(self._core, exception.id) in STOPPED:
                 self._kill(exception.id, int(signal.SIGCONT))
 
     def _kill(self, job: int, signum: int) -> None:
@@ -123,7 +121,7 @@ class Signals:
 
     def _hibernating(self, decision: Hibernate, response: Message) -> None:
         job = decision.id
-        if job not in self._core.preemption.pauses.leaving:
+        if status.state_of(self._core, job) not in LEAVING:
             return
         if not response.aux:
             self._requeueing.add(job)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from pyroaring import BitMap
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Core, Settings
 from fluxsched.formats.idset import parse_idset
 from fluxsched.protocol.conversation import Conversation
 from fluxsched.protocol.message import NO_RESPONSE, REQUEST, Message

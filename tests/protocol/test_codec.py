@@ -61,7 +61,7 @@ def test_the_scheduler_says_what_the_broker_accepted():
     for message in said:
         message.user = 0
     assert said == accepted
-    assert not conversation.core.state.running
+    assert not conversation.core.running
 
 
 @pytest.mark.parametrize("size", [0, 253, 254, 255, 70_000])

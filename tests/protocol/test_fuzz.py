@@ -1,4 +1,4 @@
-"""Seeded damage to frames, messages and payloads. Nothing stops the conversation or spoils its books."""
+"""Seeded damage to frames, messages and payloads. Nothing stops the conversation or spoils its self.core."""
 
 import copy
 import errno
@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Settings
 from fluxsched.formats.errors import FormatError
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.protocol.framing import FrameReader, frame
@@ -67,9 +67,8 @@ class Tolerant(Talk):
         if message.type == REQUEST or not self.fuzzing:
             super().receive(message)
 
-    def books(self):
-        books = self.core.state
-        return sorted(job.id for job in books.waiting), msgspec.structs.astuple(books.running[1])
+    def state(self):
+        return sorted(job.id for job in self.core.waiting), msgspec.structs.astuple(self.core.running[1])
 
 
 def mutate(value, rng):
@@ -119,9 +118,9 @@ def test_odd_values_leave_sound_books_and_leak_nothing(busy, seed):
         busy.settle(0.3)
         busy.core.flush()
     busy.update(**{"up": "0-3", "expiration": 0, "property-remove": {"a": "0-3"}})
-    for job in list(busy.core.state.waiting):
+    for job in list(busy.core.waiting):
         busy.cancel(job)
-    for job in list(busy.core.state.running):
+    for job in list(busy.core.running):
         busy.tell("sched.free", {"id": job, "final": True})
     busy.settle()
     busy.fuzzing = False

@@ -96,7 +96,7 @@ def test_jobs_without_a_limit_end_with_the_instance_also_when_that_is_extended(f
     flux.call("sched.expiration", {"id": jobs[1].id, "expiration": flux.now + 700})
     flux.update(expiration=flux.now + 9000)
     flux.settle()
-    assert [flux.core.state.running[job.id].expiration - flux.now for job in jobs] == [9000, 700, 600, 1000]
+    assert [flux.core.running[job.id].expiration - flux.now for job in jobs] == [9000, 700, 600, 1000]
 
 
 @pytest.mark.parametrize(("broker", "hosts"), [(True, "n[01-02],n[5-6]"), (False, "n[01-02,05-06]")])
@@ -137,9 +137,9 @@ def test_job_info_has_the_current_time_limit_and_the_kvs_the_first(flux):
     job = flux.run(nodes(4))
     first = job.r["execution"]["expiration"]
     job.r["execution"]["expiration"] += 500
-    assert flux.start().core.state.running[job.id].expiration == first
+    assert flux.start().core.running[job.id].expiration == first
     del flux.errors["job-info.lookup"]
-    assert flux.start().core.state.running[job.id].expiration == first + 500
+    assert flux.start().core.running[job.id].expiration == first + 500
 
 
 def test_lookups_are_pipelined_within_a_bound():
@@ -150,14 +150,14 @@ def test_lookups_are_pipelined_within_a_bound():
     lookups = talk.withhold("job-info.lookup")
     assert not talk.start().ready and 100 < len(lookups) < 700
     talk.release("job-info.lookup")
-    assert len(talk.settle().core.state.running) == 700
+    assert len(talk.settle().core.running) == 700
 
 
 @pytest.mark.parametrize("value", [None, b"{", b"[]", b'{"execution":{"R_lite":[{"rank":"x"}]}}'])
 def test_a_job_with_an_unreadable_r_is_ended_and_the_others_go_on(flux, value):
     lost, kept = flux.run(nodes(1)), flux.run(nodes(3))
     flux.kvs[lost.key("R")] = value
-    assert list(flux.start().core.state.running) == [kept.id]
+    assert list(flux.start().core.running) == [kept.id]
     assert [each["severity"] for each in lost.exceptions] == [0] and not kept.exceptions
     flux.free(lost)
     flux.run(nodes(1))
@@ -189,7 +189,7 @@ def test_frees_that_fall_between_hello_and_ready_are_found(flux):
     flux.free(halved, "2")
     flux.release("job-manager.sched-ready")
     assert ranks_of(flux.run(nodes(2)).r) == [0, 2]
-    assert kept.id in flux.core.state.running
+    assert kept.id in flux.core.running
     flux.waiting(cores(1))
 
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fluxsched.core.matching.shape import Shapes
+from fluxsched.core import Core, status
 from fluxsched.protocol.message import EVENT, NO_RESPONSE, RESPONSE, Message
 from tests.protocol.scripted import CANCEL, DENY, GRANT, GUEST, cores, jobspec, nodes, ranks_of, resource_set
 
@@ -122,11 +122,11 @@ def test_a_jobspec_that_json_cannot_carry_denies_that_job_alone(talk, system):
 
 def test_a_jobspec_that_the_scheduler_fails_on_ends_only_that_job(talk, monkeypatch):
     with monkeypatch.context() as patch:
-        for method in ("get", "peek"):
-            patch.setattr(Shapes, method, lambda *_: 1 / 0)
+        patch.setattr(Core, "apply", lambda *_: 1 / 0)
+        patch.setattr(status, "refusal", lambda *_: 1 / 0)
         job = talk.submit(cores(1))
         answer = talk.call("feasibility.check", {"jobspec": job.spec})
-    assert job.verdict == DENY and job.note == answer.error_text and "ZeroDivisionError" in job.note
+    assert job.verdict == DENY and job.note in answer.error_text and "ZeroDivisionError" in job.note
     talk.run(nodes(4))
 
 
@@ -168,7 +168,7 @@ def test_expiration(talk):
     job = talk.run(cores(1))
     for wish in (talk.now + 0.5, 2_000_000, 0):
         assert not talk.call("sched.expiration", {"id": job.id, "expiration": wish}).aux
-        assert talk.core.state.running[job.id].expiration == wish
+        assert talk.core.running[job.id].expiration == wish
     for bad in ({"id": 99, "expiration": 0}, {"id": job.id, "expiration": -1}, {"id": job.id}):
         assert talk.call("sched.expiration", bad).aux == errno.EINVAL
 
