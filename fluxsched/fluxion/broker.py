@@ -130,6 +130,9 @@ class Broker(asyncio.Protocol):
             raise Refusal(response)
         return response
 
+    def serve(self, topic: str, respond: Callable[[Message], Message]) -> None:
+        self.served[topic] = lambda asked: self.answer(asked, respond(asked))
+
     def answer(self, asked: Message, response: Message) -> None:
         if not asked.flags & NO_RESPONSE:
             self.send([response])

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import Raw, Struct
+from pyroaring import BitMap
 
 from fluxsched.fluxion import tables
 from fluxsched.fluxion.broker import Broker, Refusal
-from fluxsched.formats.hostlist import format_hostlist, parse_hostlist
 from fluxsched.formats.idset import parse_idset
-from fluxsched.formats.resource_set import R, ResourceSet, parse_resource_set
+from fluxsched.formats.resource_set import RawR, ResourceSet, parse_resource_set
+from fluxsched.protocol import services
 from fluxsched.protocol.decoding import reader
-
-_TABLES = ("queues", "access")
 
 
 class _Params(Struct):
@@ -22,11 +22,22 @@ class _Params(Struct):
 
 
 class _Inventory(Struct):
-    R: R
+    R: RawR
 
 
 class _Status(Struct):
     exclude: str = ""
+    online: str = ""
+    torpid: str = ""
+    drain: dict[str, Any] = {}  # by idset
+
+
+class _Queues(Struct):
+    queues: list[str] = []
+
+
+class _QueueStatus(Struct):
+    start: bool = True
 
 
 class JobEvent(Struct, gc=False):
@@ -41,14 +52,61 @@ class ActiveJob(Struct, gc=False):
     jobspec: Raw = Raw()
     R: Raw = Raw()
 
+    def _last(self, name: str) -> dict[str, Any] | None:
+        return next((each.context for each in reversed(self.events) if each.name == name), None)
 
-_read_job = reader(ActiveJob)
+    @property
+    def user(self) -> int:
+        return int((self._last("submit") or {}).get("userid", 0))
+
+    @property
+    def priority(self) -> int:
+        """0 while it is held, or waits for a dependency."""
+        return int((self._last("priority") or {}).get("priority", 0))
+
+    @property
+    def holds_resources(self) -> bool:
+        alloc = self._last("alloc")
+        return alloc is not None and not alloc.get("bypass") and self._last("free") is None
+
+    @property
+    def waits(self) -> bool:
+        fatal = any(each.name == "exception" and not each.context.get("severity") for each in self.events)
+        return not fatal and self._last("alloc") is None
+
+    def current_jobspec(self) -> bytes | Raw:
+        """With what `flux update` and Flux's plugins have changed since the submission."""
+        updates = [each.context for each in self.events if each.name == "jobspec-update"]
+        if not updates:
+            return self.jobspec
+        jobspec = _read_object(self.jobspec)
+        for path, value in (item for update in updates for item in update.items()):
+            *outer, last = path.split(".")
+            place: Any = jobspec
+            for key in outer:
+                place = place[int(key)] if isinstance(place, list) else place.setdefault(key, {})
+            place[int(last) if isinstance(place, list) else last] = value
+        return msgspec.json.encode(jobspec)
+
+
+_read_job, _read_object = reader(ActiveJob), reader(dict[str, Any])
+
+
+async def scheduler_modules(broker: Broker) -> list[str]:
+    with suppress(Refusal):
+        return services.scheduler_modules((await broker.ask("module.list")).payload)
+    return []
+
+
+async def runs_fluxion(broker: Broker) -> bool:
+    return tables.QMANAGER in await scheduler_modules(broker)
 
 
 async def read_arguments(broker: Broker) -> tables.Arguments:
     """Those of Fluxion's modules that are loaded. They cannot be had after the unload."""
     found: tables.Arguments = {}
-    for module in tables.MODULES:
+    loaded = await scheduler_modules(broker)
+    for module in (each for each in tables.MODULES if each in loaded):
         with suppress(Refusal):
             params = (await broker.get(_Params, f"{module}.params")).params
             config = await broker.get(dict[str, Any], "config.get")
@@ -61,24 +119,33 @@ async def read_configuration(broker: Broker, arguments: tables.Arguments | None 
     config = await broker.get(dict[str, Any], "config.get")
     if arguments is None:
         arguments = await read_arguments(broker)
-    found = {name: config[name] for name in _TABLES if name in config}
-    for module in tables.MODULES:
-        written = tables.configured(config, module, os.environ)
-        if in_force := tables.with_arguments(written, arguments.get(module, {})):
-            found[module] = in_force
-    return found
+    return tables.in_force(config, arguments, os.environ)
 
 
 async def read_inventory(broker: Broker) -> ResourceSet:
     """What `resource.acquire` would give."""
     r = (await broker.get(_Inventory, "resource.get")).R
     excluded = parse_idset((await broker.get(_Status, "resource.status")).exclude)
-    hosts = r.execution.nodelist
-    hosts[:] = [format_hostlist(parse_hostlist(each, from_flux=True)) for each in hosts]
-    whole = parse_resource_set(r)
+    whole = parse_resource_set(r, from_flux=True)
     resources = whole.subset(whole.ranks - excluded)
     resources.scheduling = whole.scheduling
     return resources
+
+
+async def read_up(broker: Broker) -> BitMap:
+    status = await broker.get(_Status, "resource.status")
+    return parse_idset(status.online).difference(*map(parse_idset, (status.torpid, *status.drain)))
+
+
+async def stopped_queues(broker: Broker) -> set[str]:
+    """The empty name stands for the one queue of an instance that names none."""
+    stopped = set()
+    for name in (await broker.get(_Queues, "job-manager.queue-list")).queues or [""]:
+        if not (
+            await broker.get(_QueueStatus, "job-manager.queue-status", {"name": name} if name else {})
+        ).start:
+            stopped.add(name)
+    return stopped
 
 
 async def active_jobs(broker: Broker) -> AsyncIterator[ActiveJob]:

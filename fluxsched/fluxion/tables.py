@@ -75,3 +75,22 @@ def arguments(module: str, params: Mapping[str, Any], written: Options) -> dict[
 def with_arguments(written: Options, given: Mapping[str, tuple[str, str]]) -> Options:
     """An argument outlives its module, until the operator changes that key in the configuration."""
     return written | {key: value for key, (value, then) in given.items() if written.get(key, "") == then}
+
+
+def in_force(config: Mapping[str, Any], given: Arguments, environment: Mapping[str, str]) -> dict[str, Any]:
+    """The tables of Flux's whole configuration that matter to a scheduler."""
+    found = {name: config[name] for name in ("queues", "access") if name in config}
+    for module in MODULES:
+        if values := with_arguments(configured(config, module, environment), given.get(module, {})):
+            found[module] = values
+    return found
+
+
+def queue_refusal(config: Mapping[str, Any], name: str) -> str:
+    """Why a job that was submitted to this queue cannot run; empty if Flux still has the queue."""
+    queues = table(config, "queues")
+    if name in queues or not (name or queues):
+        return ""
+    if name:
+        return f"queue {name} does not exist any more, so the request is unsatisfiable"
+    return "queues were set up after this job was submitted without one, so the request is unsatisfiable"

@@ -1,23 +1,31 @@
 """Turns the responses to `resource.acquire` (RFC 28) into the core's events."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import structlog
 from pyroaring import BitMap
 
 from fluxsched.core import Event, Inventory, events
 from fluxsched.formats.errors import FormatError
-from fluxsched.formats.hostlist import format_hostlist, parse_hostlist
 from fluxsched.formats.idset import parse_idset
-from fluxsched.formats.resource_set import R, ResourceSet, parse_resource_set, read_properties
-from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
+from fluxsched.formats.resource_set import RawR, ResourceSet, parse_resource_set, read_properties
+from fluxsched.formats.scheduling import MatchFormat, SchedulingKey, read_scheduling
 from fluxsched.formats.topology import Topology
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.payloads import AcquireResponse
 
 Describe = Callable[[ResourceSet, Topology], Topology]
 
-_read_news = reader(AcquireResponse)
+
+class _News(AcquireResponse):
+    """A large graph stays text until `read_scheduling` condenses it."""
+
+    resources: RawR | None = None  # type: ignore[assignment]
+    add: RawR | None = None  # type: ignore[assignment]
+
+
+_read_news = reader(_News)
 
 log = structlog.get_logger()
 
@@ -25,7 +33,13 @@ log = structlog.get_logger()
 class Acquired:
     def __init__(self, describe: Describe, from_flux: bool) -> None:
         self._describe, self._from_flux = describe, from_flux
+        self._match_format: MatchFormat = "rv1"
         self.key: SchedulingKey | None = None  # the inventory's `scheduling` key, of which grants get a part
+
+    def set_match_format(self, match_format: MatchFormat | Literal[""]) -> None:
+        self._match_format = match_format or "rv1"
+        if self.key:
+            self.key.match_format = self._match_format
 
     def inventory(self, payload: bytes | None) -> Inventory:
         news = _read_news(payload)
@@ -44,13 +58,10 @@ class Acquired:
             return [update]
         return [events.AddNodes(self._nodes(news.add, news.topology, (was_up | up) - down - shrink)), update]
 
-    def _nodes(self, r: R, topology: Topology | None, up: BitMap) -> Inventory:
-        if self._from_flux:  # into a spelling that both read alike
-            hosts = r.execution.nodelist
-            hosts[:] = [format_hostlist(parse_hostlist(each, from_flux=True)) for each in hosts]
-        resources = parse_resource_set(r)
+    def _nodes(self, r: RawR, topology: Topology | None, up: BitMap) -> Inventory:
+        resources = parse_resource_set(r, self._from_flux)
         try:
-            key = read_scheduling(resources)
+            key = read_scheduling(resources, self._match_format)
         except FormatError as fault:
             log.warning("scheduling without the topology in R", why=str(fault))
             key = None

@@ -70,6 +70,8 @@ class Host(Protocol):
 
 
 class Conversation:
+    more_services: tuple[str, ...] = ()  # to claim on a broker, if they are free
+
     def __init__(self, host: Host, broker: bool, replace: bool = False) -> None:
         self._host, self._broker = host, broker
         self._may_replace = broker and not replace
@@ -83,7 +85,7 @@ class Conversation:
         self._hold = Hold()
         self._restored = False
         if broker:
-            register(self._rpc, replace, self._acquire)
+            register(self._rpc, replace, self._registered)
         else:
             self._acquire()
 
@@ -127,6 +129,11 @@ class Conversation:
             self._signals.ended(event.id)
 
     # The handshake
+
+    def _registered(self) -> None:
+        for service in self.more_services:
+            self._rpc.call("service.add", {"service": service}, lambda _: None)
+        self._acquire()
 
     def _acquire(self) -> None:
         self._rpc.call("resource.acquire", None, self._resources_came, streaming=True)

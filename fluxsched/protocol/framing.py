@@ -41,7 +41,7 @@ class FrameReader:
         self._missing -= len(data)
         if self._missing > 0:
             return []
-        data = b"".join(self._chunks)
+        data, self._chunks = b"".join(self._chunks), []
         found: list[list[bytes] | FormatError] = []
         at, size = 0, len(data)
         while (end := at + _PREFIX) <= size:

@@ -13,6 +13,7 @@ from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import Entry, RLite, Time, read_entries
+from fluxsched.formats.scheduling import SchedulingKey, granted_devices
 from fluxsched.protocol import kvs
 from fluxsched.protocol.acquire import Acquired
 from fluxsched.protocol.decoding import reader, salvage_id
@@ -68,7 +69,7 @@ def _read_job(payload: bytes | None) -> HelloResponse:
 
 
 def restoration(
-    job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw, acquired: Acquired
+    job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw, key: SchedulingKey | None
 ) -> events.Restore:
     """Raises FormatError where it cannot be told what the job holds."""
     if not r:
@@ -85,8 +86,9 @@ def restoration(
             "a running job's jobspec cannot be read; it keeps its resources", job=job.id, why=str(fault)
         )
         ask = None
+    devices = tuple(granted_devices(r, key))
     return events.Restore(
-        job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration
+        job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration, devices
     )
 
 
@@ -172,7 +174,7 @@ class Hello:
 
     def _restore(self, job: HelloResponse, r: bytes | Raw, jobspec: bytes | Raw) -> None:
         try:
-            restore = restoration(job, r, jobspec, self._acquired)
+            restore = restoration(job, r, jobspec, self._acquired.key)
         except FormatError as fault:
             self._give_up(job.id, str(fault))
             return

@@ -55,7 +55,7 @@ class Requests:
     ) -> None:
         self._rpc, self._core, self._replies, self._signals = rpc, core, replies, signals
         self._hold, self._acquired = hold, acquired
-        self.check_queue: Callable[[str], None] | None = None  # raises Refused or Postpone
+        self.check_queue: Callable[[str, Message], None] | None = None  # raises Refused or Postpone
         self.postponed: Message | None = None  # no later request is taken until it is handled again
         self.unreadable = 0  # jobs that were denied before they reached the core
         self.priorities: list[tuple[int, int]] = []  # still to be told to the core, the last first
@@ -99,7 +99,7 @@ class Requests:
             submitted = now if alloc.t_submit is None else alloc.t_submit
             ask = parse_jobspec(alloc.jobspec)
             if self.check_queue:
-                self.check_queue(ask.queue)
+                self.check_queue(ask.queue, message)
             self._core.apply(events.Submit(alloc.id, ask, alloc.userid, alloc.priority, submitted), now)
         except Postpone:
             raise
@@ -118,7 +118,7 @@ class Requests:
         job = _read_adopted(message.payload)
         if self._core.waiting.get(job.id):
             raise Refused(f"job {job.id} waits: cancel it first")
-        self._core.apply(restoration(job, job.R, job.jobspec, self._acquired), now)
+        self._core.apply(restoration(job, job.R, job.jobspec, self._acquired.key), now)
 
     def _free(self, message: Message, now: float) -> None:
         free = _read_free(message.payload)

@@ -36,6 +36,15 @@ class _Modules(Struct):
 _read_modules = reader(_Modules)
 
 
+def scheduler_modules(listing: bytes | None) -> list[str]:
+    """Those in a response to `module.list` that make up Flux's own scheduler, in the order to unload them."""
+    # A scheduler that is a process, like this one, has its services listed under the broker's own socket.
+    modules = [each for each in _read_modules(listing).mods if not each.name.startswith("connector-")]
+    serving = [each.name for each in modules if {each.name, *each.services}.intersection(_SERVICES)]
+    # Fluxion's resource module serves neither, but holds the one acquire. It goes after its users.
+    return serving + [each.name for each in modules if each.name == "sched-fluxion-resource"]
+
+
 def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
     def add(services: tuple[str, ...]) -> None:
         def added(response: Message) -> None:
@@ -65,12 +74,7 @@ def register(rpc: Rpc, replace: bool, done: Callable[[], None]) -> None:
             add(_SERVICES)
 
     def listed(response: Message) -> None:
-        modules = [] if response.aux else _read_modules(response.payload).mods
-        # A scheduler that is a process, like this one, has its services listed under the broker's own socket.
-        modules = [each for each in modules if not each.name.startswith("connector-")]
-        serving = [each.name for each in modules if {each.name, *each.services}.intersection(_SERVICES)]
-        # Fluxion's resource module serves neither, but holds the one acquire. It goes after its users.
-        remove(serving + [each.name for each in modules if each.name == "sched-fluxion-resource"])
+        remove([] if response.aux else scheduler_modules(response.payload))
 
     if replace:
         rpc.call("module.list", None, listed)

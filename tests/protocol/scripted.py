@@ -9,6 +9,7 @@ from pyroaring import BitMap
 
 from fluxsched.core import Core, Settings
 from fluxsched.formats.idset import parse_idset
+from fluxsched.formats.job_id import format_f58
 from fluxsched.protocol.conversation import Conversation
 from fluxsched.protocol.message import NO_RESPONSE, REQUEST, Message
 
@@ -68,7 +69,7 @@ class Manager:
         self.inventory = inventory or resource_set()
         self.jobs, self.kvs, self.answers = {}, {}, {}
         self.errors = {"job-manager.hibernate": errno.ENOSYS, "job-info.lookup": errno.ENOSYS}
-        self.rank, self.queues = 0, []
+        self.rank, self.queues, self.config, self.housekeeping = 0, [], {}, []
         self.withheld = {}  # by topic: requests that wait for `release`
         self.heard, self.modules, self.outbox = [], [], []
         self.eventlog = None
@@ -168,7 +169,10 @@ class Manager:
         return message.refuse(errno.EEXIST) if taken else None
 
     def _get(self, message, payload):
-        return {"value": str(self.rank)}
+        return self.config if message.topic == "config.get" else {"value": str(self.rank)}
+
+    def _stats_get(self, message, payload):
+        return {"housekeeping": {"running": {format_f58(job.id): {} for job in self.housekeeping}}}
 
     def _wait(self, message, payload):
         pass
@@ -269,8 +273,11 @@ class Talk(Manager):
 
     def start(self, replace=False):
         self.ready, self.outbox = False, []
-        self.conversation = Conversation(self, self.broker, replace)
+        self.conversation = self.begin(replace)
         return self.settle()
+
+    def begin(self, replace):
+        return Conversation(self, self.broker, replace)
 
     def settle(self, seconds=0):
         conversation, end = self.conversation, self.now + seconds

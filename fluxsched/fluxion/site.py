@@ -1,0 +1,67 @@
+"""What the daemon knows of a Flux site across conversations, and keeps of it across restarts."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from fluxsched.fluxion import tables
+from fluxsched.fluxion.access import Access
+from fluxsched.formats.errors import FluxschedError
+from fluxsched.formats.scheduling import MatchFormat
+
+FILE_NAME = "fluxion.json"
+
+
+class Kept(Struct, frozen=True):
+    """What cannot be asked of Flux again. Paths are those of Fluxion's graph."""
+
+    version: Literal[1] = 1
+    arguments: tables.Arguments = field(default_factory=dict)  # of the modules that were unloaded
+    down: frozenset[str] = frozenset()
+    properties: dict[str, dict[str, bool]] = field(default_factory=dict)  # set or removed, by name and path
+
+
+def load_kept(state_dir: Path) -> Kept:
+    path = state_dir / FILE_NAME
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Kept)
+    except FileNotFoundError:
+        return Kept()
+    except (OSError, msgspec.DecodeError) as fault:
+        raise FluxschedError(f"cannot read {path} ({fault}): mend it, or delete it to start afresh") from None
+
+
+class Site:
+    def __init__(self, state_dir: Path, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when `configuration` has changed."""
+        self._path, self._on_change = state_dir / FILE_NAME, on_change
+        self.kept = load_kept(state_dir)
+        self.configuration: dict[str, Any] = {}  # the tables that matter to a scheduler
+        self.access = Access()
+        self.match_format: MatchFormat | Literal[""] = ""
+
+    def configure(self, config: dict[str, Any]) -> None:
+        """Takes Flux's whole configuration."""
+        configuration = tables.in_force(config, self.kept.arguments, os.environ)
+        if configuration != self.configuration:
+            self.configuration, self.access = configuration, Access.of(configuration)
+            self._on_change()
+
+    def keep(self, **changes: Any) -> None:
+        """Raises FluxschedError, and then nothing has changed."""
+        kept, draft = msgspec.structs.replace(self.kept, **changes), self._path.with_suffix(".new")
+        if kept == self.kept:
+            return
+        try:
+            with draft.open("wb") as file:
+                file.write(msgspec.json.encode(kept))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._path)
+        except OSError as fault:
+            raise FluxschedError(f"cannot write {self._path}: {fault.strerror}") from None
+        self.kept = kept
