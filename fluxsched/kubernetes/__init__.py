@@ -1,8 +1,12 @@
 """Kubernetes as a job manager: nodes are the inventory, pods are jobs, and a grant is a binding.
 
-`client`, `watch` and `leader` talk to the API server. `objects` are its replies, from which `nodes`, `pods`
-and `groups` keep a picture of the cluster. `peer` tells the scheduler of that picture in RFC 27 and 28,
-and `binder`, `evictor` and `reporter` carry the answers back. `service` puts them together.
+- Reading: `client`, `watch` and `objects` feed the `picture`, which holds `nodes`, `pods` (each with its
+  `demands`), `groups` and `volumes`, and notes what every change touches.
+- Asking: `peer` tells the scheduler the difference, in RFC 27 and 28. `inventory` describes the nodes, and
+  `wishes` and `jobspecs` the pods. The scheduler knows no labels or taints: `node_sets` gives each class of
+  pod one property, after `repulsion` and `locks` have dealt with ports and anti-affinity.
+- Writing: `binder` checks grants and binds, `evictor` preempts, and `reporter` explains.
+- `service` runs one `term` of all this whenever `leader` holds the Lease.
 
 It may import `protocol`, `importers` and `formats`. Only `settings` is imported without the extra.
 """

@@ -17,8 +17,9 @@ class KubernetesSettings(Struct, frozen=True, forbid_unknown_fields=True):
     lease_seconds: Annotated[int, Meta(ge=2, le=3600)] = 15
     levels: dict[str, str] | None = None  # each level's node label, the smallest groups first
     property_labels: tuple[str, ...] = ()  # node labels that become the properties `key=value`
-    teams: dict[str, str] = {}  # by namespace
-    team_label: str = ""
+    team_label: str = ""  # the pod label that chooses among its namespace's teams
+    gang_timeout: Annotated[int, Meta(ge=1, le=2**31)] = 300  # where a PodGroup gives none
+    undo_after: Annotated[float, Meta(ge=0.1, le=86400)] = 10.0  # seconds for a part-bound gang to complete
     admit_pod_groups: bool = True  # moves Volcano's PodGroups to Inqueue
     reports_per_second: Annotated[float, Meta(gt=0, le=10_000)] = 50.0
 
