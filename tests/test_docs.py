@@ -21,11 +21,16 @@ from tests.daemon.running import until
 from tests.importers.samples import SLURM, hwloc, volcano_job
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {"README.md": ROOT / "README.md"}
+PAGES |= {str(page.relative_to(ROOT / "docs")): page for page in sorted((ROOT / "docs").rglob("*.md"))}
 BLOCK = re.compile(r"^```(\w+)\n((?s:.*?))^```|(?<=\n\n)((?: {4}.*\n)+)", re.M)
 
-# tests/live has the commands that need Flux, and tests/cli the demo.
-NOT_HERE = re.compile(r"^(make|flux|sacct|kill|python -m bench) |--flux|flux-setup")
+# tests/live has the commands that need Flux, tests/kubernetes those that need it, and tests/cli the demo.
+NOT_HERE = re.compile(
+    r"^(make|flux|sacct|kill|python -m bench|pip|micromamba|pytest|systemctl|sudo) "
+    r"|^(docker|kubectl|spark-submit) "
+    r"|--flux|--kubernetes|fluxsched (flux-setup|flux-check|shadow)"
+)
 LOOPBACK = {"tcp://*:7411": "tcp://127.0.0.1:*"}
 SACCT = """JobID|User|State|Submit|Start|End|Elapsed|Timelimit|AllocTRES
 1|ann|COMPLETED|2024-01-01T00:00:00|2024-01-01T00:00:00|2024-01-01T01:00:00|01:00:00|02:00:00|cpu=8,node=1
@@ -204,4 +209,9 @@ def test_the_links(page):
         name, _, anchor = link.partition("#")
         target = PAGES[page].parent / name if name else PAGES[page]
         assert target.exists() and (not anchor or anchor in anchors(target)), link
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+    if page != "README.md":  # a page in a folder may be reached through the page of that name
+        folder = page.partition("/")[0]
+        above = PAGES[f"{folder}.md"].read_text() if folder != page else ""
+        assert f"(docs/{page})" in PAGES["README.md"].read_text() or f"({page}" in above, (
+            "nothing links to it"
+        )
