@@ -23,14 +23,21 @@ from fluxsched.importers.discovery import find_node, resources_of
 def discover(sources: tuple[Path, ...], cores: int | None, hosts: str) -> None:
     """Print this host's hardware, or SOURCE's, as RFC 20 JSON.
 
-    SOURCE is hwloc XML, a copy of AMD's KFD topology folder, or the saved output of rocm-smi or
-    nvidia-smi. It may be gzipped, or - for standard input. Several sources describe one node together.
+    SOURCE is hwloc XML, a copy of AMD's KFD topology folder, or the saved output of amd-smi,
+    rocm-smi or nvidia-smi. It may be gzipped, or - for standard input. Several sources describe one
+    node together.
     """
     node = find_node([sys.stdin.buffer if str(source) == "-" else source for source in sources])
+    warnings = node.warnings()
     if cores:
         node = node.with_cores((1 << cores) - 1)
     elif not node.cores:
-        click.echo(
-            "fluxsched: the source names no cores, so there is one for each GPU; see --cores", err=True
+        warnings.append("the source names no cores, so there is one for each GPU; see --cores")
+    elif node.threads:
+        warnings.append(
+            f"the source's {node.cores.bit_count()} CPUs may be hardware threads: "
+            "if the node has fewer cores, give their number with --cores"
         )
+    for warning in warnings:
+        click.echo(f"fluxsched: {warning}", err=True)
     click.echo(msgspec.json.format(msgspec.json.encode(resources_of(node, hosts).to_r())))

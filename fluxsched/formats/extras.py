@@ -3,13 +3,14 @@
 It stands in a job's R as `execution.fluxsched`, which Flux ignores.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 from pyroaring import BitMap
 
 from fluxsched.formats.idset import format_idset, parse_idset
-from fluxsched.formats.topology import Device
+from fluxsched.formats.topology import Device, Layout
 
 
 class Share(NamedTuple):
@@ -27,13 +28,14 @@ class Extras(NamedTuple):
     counts: dict[str, int]
 
 
-class HeldShare(Struct, gc=False):
+class HeldShare(Struct, omit_defaults=True, gc=False):
     """So many thousandths of the GPU or core `id`, on each of these ranks."""
 
     type: str
     rank: str
     id: int
     thousandths: Annotated[int, Meta(gt=0, le=1000)]
+    gpu_memory_mib: int = 0  # of the whole GPU, where that is known
 
 
 class HeldDevices(Struct, omit_defaults=True, gc=False):
@@ -53,11 +55,12 @@ class HeldExtras(Struct, omit_defaults=True, gc=False):
     counts: dict[str, int] = {}
 
 
-def write_extras(extras: Extras) -> HeldExtras:
+def write_extras(extras: Extras, layout_of: Callable[[int], Layout]) -> HeldExtras:
     """Nodes that hold the same are written once, so that a wide job's R stays small."""
-    shares: dict[tuple[str, int, int], BitMap] = {}
+    shares: dict[tuple[str, int, int, int], BitMap] = {}
     for kind, rank, unit, thousandths in extras.shares:
-        shares.setdefault((kind, unit, thousandths), BitMap()).add(rank)
+        memory = sum(layout_of(rank).gpu_memory[unit : unit + 1]) if kind == "gpu" else 0
+        shares.setdefault((kind, unit, thousandths, memory), BitMap()).add(rank)
     ids: dict[tuple[str, int | None], list[str]] = {}
     for device in extras.devices:
         ids.setdefault((device.type, device.rank), []).append(device.id)

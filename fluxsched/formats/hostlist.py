@@ -187,11 +187,15 @@ class HostMap:
     def ranks(self, hostlist: str) -> BitMap:
         """The targets on these hosts. Names that the machine lacks are left out."""
         by_name = self._by_name
-        found = BitMap()
-        for run in self._read(hostlist):
-            names = run.names() if run.size <= len(by_name) else filter(run.has, by_name)
-            found.update([rank for name in names for rank in by_name.get(name, ())])
-        return found
+        return self.named(
+            name
+            for run in self._read(hostlist)
+            for name in (run.names() if run.size <= len(by_name) else filter(run.has, by_name))
+        )
+
+    def named(self, names: Iterable[str]) -> BitMap:
+        by_name = self._by_name
+        return BitMap([rank for name in names for rank in by_name.get(name, ())])
 
     def first_unknown(self, hostlist: str) -> str | None:
         names = (name for run in self._read(hostlist) for name in run.names())

@@ -25,8 +25,9 @@ from fluxsched.formats.topology import Layout, Topology
 from fluxsched.importers.counts import Counts, LevelCounts, check_scopes, read_counts, with_level_counts
 from fluxsched.importers.devices.interface import Device, DeviceLink
 from fluxsched.importers.devices.weights import fabric
+from fluxsched.importers.gpus import MAX_GPUS, Gpus, mig_instance
 from fluxsched.importers.levels import Levels, read_levels, smallest_first
-from fluxsched.importers.node import MAX_GPUS, Gpus, Node, Numa
+from fluxsched.importers.node import Node, Numa
 
 VERSION = 1
 MAX_JSON = 2**29  # a graph in Fluxion's form has a vertex for every core
@@ -47,6 +48,7 @@ class _Group(Struct, forbid_unknown_fields=True):
     gpu_model: str = ""
     gpu_memory: str | int | float = 0  # of each
     gpu_links: list[str] = []  # sets that a fabric joins
+    mig: dict[int, list[str]] = {}  # the profiles of the instances of each card that is split
     properties: list[str] = []
     counts: Counts = {}
 
@@ -91,7 +93,7 @@ def _parse_toml(text: str) -> ResourceSet:
     if isinstance(version := table.get("version"), int) and version > VERSION:
         raise FormatError(f"its version is {quoted(version)}, newer than {VERSION}: upgrade fluxsched")
     try:
-        return _build(msgspec.convert(table, _Cluster))
+        return _build(msgspec.convert(table, _Cluster, str_keys=True))
     except msgspec.ValidationError as fault:
         raise FormatError(f"bad cluster file: {fault}") from None
 
@@ -161,6 +163,10 @@ def _node(group: _Group) -> Node:
     for index in range(group.gpus):
         gpus.add(Device(index=index, model=group.gpu_model, memory=parse_memory(group.gpu_memory)))
         gpus.near[index] = places[index * len(places) // group.gpus]
+    for card, profiles in group.mig.items():
+        if card not in gpus.devices:
+            raise FormatError(f"mig names the card {card}, but there are {group.gpus} GPUs, counted from 0")
+        gpus.instances[card] = [mig_instance(profile) for profile in profiles]
     linked = 0
     for joined in map(parse_mask, group.gpu_links):
         if joined >> group.gpus or joined & linked:

@@ -1,43 +1,24 @@
 """One node's hardware as its sources tell it, and the layout that the scheduler makes of that."""
 
-from itertools import combinations, islice
+from itertools import combinations
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fluxsched.formats.errors import FormatError
-from fluxsched.formats.idset import MAX_UNIT_ID, bits
+from fluxsched.formats.idset import bits
 from fluxsched.formats.scheduling.fitting import enclose
 from fluxsched.formats.topology import Domain, GpuLink, Layout, Stock
-from fluxsched.importers.devices.interface import Device, DeviceLink
+from fluxsched.importers.devices.interface import Device
 from fluxsched.importers.devices.weights import SAME_CARD
-from fluxsched.importers.models import gpu_properties
+from fluxsched.importers.gpus import MAX_GPUS, Gpus
+from fluxsched.importers.models import gpu_properties, is_display
 
-MAX_GPUS = 256
-
-_FACTS = ("model", "card", "memory", "uuid", "profile")
+_Numbered = tuple[int, str, Device]
 
 
-class Gpus(Struct):
-    """One vendor's devices, by its own indexes."""
-
-    devices: dict[int, Device] = field(default_factory=dict)
-    links: list[DeviceLink] = field(default_factory=list)
-    near: dict[int, int] = field(default_factory=dict)  # the nearest cores, where a source names them
-
-    def add(self, device: Device) -> None:
-        """Add a device, or what was not yet known of it."""
-        if not 0 <= device.index < MAX_GPUS:
-            raise FormatError(f"a GPU's number must be below {MAX_GPUS}")
-        known = self.devices.get(device.index, device)
-        numa = device.numa if known.numa is None else known.numa
-        facts = {name: getattr(known, name) or getattr(device, name) for name in _FACTS}
-        self.devices[device.index] = replace(known, numa=numa, **facts)
-
-    def merge(self, other: "Gpus") -> None:
-        for device in other.devices.values():
-            self.add(device)
-        self.links += other.links
+def vendor_order(name: str) -> tuple[bool, bool, str]:
+    return name != "nvidia", name != "amd", name
 
 
 class Numa(Struct):
@@ -52,16 +33,18 @@ class Node(Struct):
     numas: dict[int, Numa] = field(default_factory=dict)  # by the operating system's number
     memory: int = 0  # MiB, where that is not the sum of the NUMA nodes'
     gpus: dict[str, Gpus] = field(default_factory=dict)  # by vendor
-    counted: bool = False  # the source has only counts of CPUs, which may be hardware threads
+    counted: bool = False  # the source gives the sizes of NUMA nodes, and no core ids
+    threads: bool = False  # its CPUs may be hardware threads
     counts: tuple[Stock, ...] = ()
+    architecture: str = ""  # as Kubernetes spells it
 
     def merge(self, other: "Node") -> None:
-        """Add what another source says of the same node. Cores come from the first that names any."""
-        take_cores = not self.cores
+        """Add what another source says of the same node. Cores come from the first that knows them best."""
+        take_cores = not self.cores or bool(other.cores and self.counted and not other.counted)
         self.name = self.name or other.name
         if take_cores:
             self.cores, self.sockets, self.numas = other.cores, other.sockets, other.numas
-            self.memory, self.counted = other.memory, other.counted
+            self.memory, self.counted, self.threads = other.memory, other.counted, other.threads
         for vendor, gpus in other.gpus.items():
             own = self.gpus.setdefault(vendor, Gpus())
             own.merge(gpus)
@@ -71,59 +54,109 @@ class Node(Struct):
         """The node with these cores. Where the source only counted CPUs, they are shared out alike."""
         numas = self.numas
         if self.counted and self.cores:
-            ids, total, before = bits(cores), self.cores.bit_count(), 0
-            numas = {}
-            for number, numa in self.numas.items():
-                after = before + numa.cores.bit_count()
-                share = after * cores.bit_count() // total - before * cores.bit_count() // total
-                numas[number], before = (
-                    Numa(sum(1 << core for core in islice(ids, share)), numa.memory),
-                    after,
+            ids, total = list(bits(cores)), self.cores.bit_length()
+            numas = {
+                number: Numa(
+                    sum(1 << core for at, core in enumerate(ids) if numa.cores >> at * total // len(ids) & 1),
+                    numa.memory,
                 )
-        return replace(self, cores=cores, numas=numas)
+                for number, numa in self.numas.items()
+            }
+        return replace(self, cores=cores, numas=numas, threads=False)
 
-    def gpu_ids(self) -> dict[tuple[str, int], int]:
-        """R's id for each (vendor, index). It is the index; further vendors' ids follow the first's."""
-        ids: dict[tuple[str, int], int] = {}
-        for vendor in sorted(self.gpus, key=lambda name: (name != "nvidia", name != "amd", name)):
-            start = max(ids.values(), default=-1) + 1
-            ids |= {(vendor, index): start + index for index in sorted(self.gpus[vendor].devices)}
-        if len(ids) > MAX_GPUS or max(ids.values(), default=0) > MAX_UNIT_ID:
+    def numbered_gpus(self) -> list[_Numbered]:
+        """Each with its id in R, and its vendor. The id is its index; further vendors' follow the first's."""
+        numbered: list[_Numbered] = []
+        start = 0
+        for vendor in sorted(self.gpus, key=vendor_order):
+            usable = self.gpus[vendor].usable()
+            numbered += [(start + index, vendor, device) for index, device in usable.items()]
+            start += max([*self.gpus[vendor].devices, *usable], default=-1) + 1
+        if len(numbered) > MAX_GPUS:
             raise FormatError(f"a node can have at most {MAX_GPUS} GPUs")
-        return ids
+        return numbered
+
+    def _visible_gpus(self) -> list[_Numbered]:
+        return [each for each in self.numbered_gpus() if each[2].index not in self.gpus[each[1]].hidden]
+
+    def offered_gpus(self) -> list[_Numbered]:
+        """The others keep their ids, so that processes that see different GPUs agree on them."""
+        visible = self._visible_gpus()
+        return [each for each in visible if not (each[2].display or is_display(each[2].model))] or visible
+
+    def other_devices(self) -> dict[tuple[str, str], tuple[str, Device]]:
+        """Those that are no GPUs, by type and id, with their vendors. Each type is numbered as GPUs are."""
+        found = {}
+        ends: dict[str, int] = {}
+        for vendor in sorted(self.gpus, key=vendor_order):
+            starts = dict(ends)
+            for (kind, index), device in sorted(self.gpus[vendor].others.items()):
+                ends[kind] = starts.get(kind, 0) + index + 1
+                found[kind, str(ends[kind] - 1)] = vendor, device
+        return found
 
     @property
     def gpu_mask(self) -> int:
-        return sum(1 << gpu for gpu in self.gpu_ids().values())
+        return sum(1 << gpu for gpu, _, _ in self.offered_gpus())
+
+    def _gpus_by_property(self) -> dict[str, int]:
+        masks: dict[str, int] = {}
+        for gpu, vendor, device in self.offered_gpus():
+            mig = ["mig"] if device.profile and vendor.lower() in ("nvidia", "") else []
+            for name in (*gpu_properties(vendor, device.model), *filter(None, [device.profile]), *mig):
+                masks[name] = masks.get(name, 0) | 1 << gpu
+        return masks
 
     def properties(self) -> list[str]:
-        models = {
-            (vendor, each.model) for vendor, gpus in self.gpus.items() for each in gpus.devices.values()
-        }
-        return sorted({name for vendor, model in models for name in gpu_properties(vendor, model)})
+        others = self.other_devices().values()
+        names = {name for vendor, device in others for name in gpu_properties(vendor, device.model)}
+        return sorted(filter(None, {*names, *self._gpus_by_property(), self.architecture}))
+
+    def warnings(self) -> list[str]:
+        """What is there but is not offered, and why."""
+        found = [warning for gpus in self.gpus.values() for warning in gpus.warnings]
+        offered = self.gpu_mask
+        found += [
+            f"GPU {gpu} ({device.model or vendor}) is left out: it is an integrated or display GPU"
+            for gpu, vendor, device in self._visible_gpus()
+            if not offered >> gpu & 1
+        ]
+        found += [
+            f"GPU {card} is left out: it is in MIG mode, and `nvidia-smi -L` lists no instance of it here"
+            for gpus in self.gpus.values()
+            for card, instances in sorted(gpus.instances.items())
+            if not instances
+        ]
+        return found
 
     def layout(self) -> Layout:
-        ids = self.gpu_ids()
+        offered = self.offered_gpus()
         cards: dict[tuple[str, str], int] = {}
-        for (vendor, index), gpu in ids.items():
-            if card := self.gpus[vendor].devices[index].card:
-                cards[vendor, card] = cards.get((vendor, card), 0) | 1 << gpu
+        for gpu, vendor, device in offered:
+            if device.card:
+                cards[vendor, device.card] = cards.get((vendor, device.card), 0) | 1 << gpu
         split = tuple(card for card in cards.values() if card.bit_count() > 1)
-        node = enclose("node", 0, 0, 0, self._domains(ids))
-        devices = {gpu: self.gpus[vendor].devices[index] for (vendor, index), gpu in ids.items()}
-        last_known = max((gpu for gpu, device in devices.items() if device.memory), default=-1)
-        gpu_memory = tuple(devices[gpu].memory if gpu in devices else 0 for gpu in range(last_known + 1))
+        node = enclose("node", 0, 0, 0, self._domains(offered))
+        sizes = {gpu: device.memory for gpu, _, device in offered if device.memory}
+        every = self.gpu_mask
         return Layout(
-            node.children, self.memory or node.memory, self._links(ids, split), split, self.counts, gpu_memory
+            node.children,
+            self.memory or node.memory,
+            self._links({(vendor, device.index): gpu for gpu, vendor, device in offered}, split),
+            split,
+            (*self.counts, *(Stock(kind, 1, name) for kind, name in self.other_devices())),
+            tuple(sizes.get(gpu, 0) for gpu in range(max(sizes, default=-1) + 1)),
+            # What all the GPUs have in common, the node's own properties say.
+            tuple(each for each in sorted(self._gpus_by_property().items()) if each[1] != every),
         )
 
-    def _domains(self, ids: dict[tuple[str, int], int]) -> list[Domain]:
+    def _domains(self, offered: list[_Numbered]) -> list[Domain]:
         near: dict[int, int] = {}
         coreless: dict[int, int] = {}
-        for (vendor, index), gpu in ids.items():
-            number = self.gpus[vendor].devices[index].numa
+        for gpu, vendor, device in offered:
+            number = device.numa
             numa = Numa() if number is None else self.numas.get(number, Numa())
-            if cores := (self.gpus[vendor].near.get(index) or numa.cores) & self.cores:
+            if cores := (self.gpus[vendor].cores_near(device) or numa.cores) & self.cores:
                 near[gpu] = cores
             elif number is not None and not self.numas:
                 coreless[number] = coreless.get(number, 0) | 1 << gpu

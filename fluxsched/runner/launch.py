@@ -12,7 +12,7 @@ from fluxsched.api.client.async_client import AsyncClient
 from fluxsched.api.client.lease import LeaseView
 from fluxsched.formats.errors import FluxschedError, quoted
 from fluxsched.formats.hostlist import expand_hostlist
-from fluxsched.importers.discovery import cpus_of_cores, gpu_environment
+from fluxsched.importers.discovery import cpus_of_cores, job_environment
 from fluxsched.runner.order import NOT_EXECUTABLE, NOT_FOUND, Order
 from fluxsched.runner.processes import die_with_parent
 
@@ -56,8 +56,10 @@ def _plain_script(program: str) -> str | None:
 
 def launch(order: Order, lease: LeaseView, group: int, mask: Iterable[int]) -> int:
     """Start the command in the process group `group`, with this signal mask. Returns its pid."""
-    (cores,), (gpus,) = lease.cores.values(), lease.gpus.values()
-    environment = os.environ | gpu_environment(gpus) | {"FLUXSCHED_JOB_ID": str(lease.id)}
+    assert lease.R
+    (cores,) = lease.cores.values()
+    environment = os.environ | job_environment(lease.R, os.environ, order.warn, lease.id)
+    environment["FLUXSCHED_JOB_ID"] = str(lease.id)
     environment.pop("FLUXSCHED_RESUMING", None)
     if lease.job.resuming:
         environment["FLUXSCHED_RESUMING"] = "1"

@@ -30,8 +30,11 @@ def tree(ranks, topo=TOPO):
     return {"writer": "TreePool", "children": [{"ranks": ranks, "topo": topo}]}
 
 
-def graph(racks=2, nodes=2, cores=2):
-    """Fluxion's graph of racks of nodes. Each node has two sockets, with `cores`, a GPU and 4 GB each."""
+def graph(racks=2, nodes=2, cores=2, drives=0):
+    """Fluxion's graph of racks of nodes. Each node has two sockets, with `cores`, a GPU and 4 GB each.
+
+    Each rack has so many `drives` of the type ssd, and each node as many of the type nvme.
+    """
     vertices, edges = [], []
 
     def add(parent, kind, number, **metadata):
@@ -47,10 +50,14 @@ def graph(racks=2, nodes=2, cores=2):
     cluster = add(None, "cluster", 0)
     for number in range(racks):
         rack = add(cluster, "rack", number)
+        for drive in range(drives):
+            add(rack, "ssd", drive, size=100, unit="GiB")
         for rank in range(number * nodes, (number + 1) * nodes):
             node = add(
                 rack, "node", rank, name=f"n{rank}", rank=rank, properties={"odd": ""} if rank % 2 else {}
             )
+            for drive in range(drives):
+                add(node, "nvme", drive, rank=rank, size=50, unit="GiB")
             for half in range(2):
                 socket = add(node, "socket", half, rank=rank)
                 for core in range(half * cores, (half + 1) * cores):

@@ -8,9 +8,11 @@ from click.testing import CliRunner
 
 from fluxsched.cli.main import main
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.idset import format_mask
 from fluxsched.formats.resource_set import parse_resource_set
 from fluxsched.formats.scheduling import read_scheduling
 from fluxsched.importers.discovery import discover
+from fluxsched.importers.models import label_property
 from tests.formats.samples import domains
 from tests.importers import samples
 
@@ -91,8 +93,126 @@ def test_nvidia_smi_queries(saved, text):
 
 def test_nvidia_smi_matrix(saved):
     layout = layout_of(discover(saved(samples.MATRIX)))
-    assert domains(layout, "numa") == [(0x33, 0b011), (0xCC, 0b100)]
+    assert domains(layout, "numa") == [(0b0011, 0b011), (0b1100, 0b100)]
     assert [(link.type, link.weight) for link in layout.links] == [("nvlink", 400), ("pcie", 1), ("pcie", 1)]
+
+
+def run_discover(*arguments):
+    done = CliRunner().invoke(main, ["discover", *map(str, arguments)])
+    assert done.exit_code == 0, done.stderr
+    return parse_resource_set(json.loads(done.stdout)), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("affinities", "flags", "cores", "places", "warned"),
+    [
+        ("0-7,16-23 8-15,24-31", "", 16, "0-7 8-15", False),
+        ("48-63,176-191 16-31,144-159", "", 128, "48-63 16-31", False),
+        ("0-1,4-5,8-9,12-13 2-3,6-7,10-11,14-15", "", 4, "0-1 2-3", False),
+        ("0,2,4,6 1,3,5,7", "", 8, "0-3 4-7", True),
+        ("1,3,5,7 0,2,4,6", "--cores 4", 4, "2-3 0-1", False),
+        ("0-7 8-15", "", 16, "0-7 8-15", True),
+        ("4-7 12-15", "--cores 8", 8, "2-3 6-7", False),
+    ],
+)
+def test_a_matrix_names_cpus_and_not_cores(saved, affinities, flags, cores, places, warned):
+    first, second = affinities.split()
+    matrix = f"GPU0 GPU1 CPU Affinity\nGPU0 X SYS {first}\nGPU1 SYS X {second}\n"
+    resources, said = run_discover(saved(matrix), *flags.split())
+    assert (resources.entries[0].cores, "threads" in said) == (2**cores - 1, warned)
+    near = {gpus: format_mask(cores) for cores, gpus in domains(layout_of(resources), "numa")}
+    assert [near[1], near[2]] == places.split()
+
+
+def test_core_ids_outrank_counted_cpus_in_either_order(saved):
+    matrix, xml = (
+        saved(samples.MATRIX.replace("0-1,4-5", "0-3").replace("2-3,6-7", "4-7")),
+        saved(samples.hwloc(), "x"),
+    )
+    for sources in (matrix, xml), (xml, matrix):
+        resources, said = run_discover(*sources)
+        assert (resources.entries[0].cores, said) == (0b1111, "")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "index, name, memory.total [MiB], mig.mode.current\n0, A, 900 MiB, Enabled\n1, A, 800 MiB, [N/A]\n",
+        "".join(
+            f"Product Name : A\nMIG Mode\n Current : {mode}\nFB Memory Usage\n Total : 800 MiB\n"
+            "BAR1 Memory Usage\n Total : 64 MiB\nECC Mode\n Current : Enabled\n"
+            for mode in ("Enabled", "Disabled")
+        ),
+        "<nvidia_smi_log><gpu><mig_mode><current_mig>Enabled</current_mig></mig_mode></gpu>"
+        "<gpu><fb_memory_usage><total>800 MiB</total></fb_memory_usage></gpu></nvidia_smi_log>",
+    ],
+    ids=["csv", "-q", "-q -x"],
+)
+def test_a_card_in_mig_mode_is_offered_only_by_its_instances(saved, text):
+    resources, said = run_discover(saved(text))
+    assert (resources.entries[0].gpus, layout_of(resources).gpu_memory) == (0b10, (0, 800))
+    assert "GPU 0 is left out: it is in MIG mode" in said
+    listed = saved(
+        "GPU 0: A (UUID: GPU-0)\n  MIG 1g.5gb  Device  0: (UUID: MIG-a)\nGPU 1: A (UUID: GPU-1)", "L"
+    )
+    resources, said = run_discover(saved(text), listed, "--cores", 2)
+    assert (resources.entries[0].gpus, layout_of(resources).gpu_memory, said) == (0b110, (0, 800, 5120), "")
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: {"gpu_data": rows}])
+def test_amd_smi(saved, wrap):
+    static = [
+        {
+            "gpu": gpu,
+            "asic": {"market_name": "AMD Radeon Graphics", "device_id": "0x740c", "num_compute_units": 104},
+            "bus": {"bdf": f"0000:{gpu + 1}5:00.0"},
+            "vram": {"size": size},
+            "numa": numa,
+        }
+        for gpu, size, numa in [(0, {"value": 65520, "unit": "MB"}, {"node": 1}), (1, "65520 MB", "N/A")]
+    ]
+    static.append(
+        {"gpu": 2, "asic": {"market_name": "AMD Radeon Graphics", "target_graphics_version": "gfx1036"}}
+    )
+    paths = [{"gpu": 0, "link_type": "SELF"}, {"gpu": 1, "link_type": "XGMI", "bandwidth": "50000-100000"}]
+    resources, said = run_discover(
+        saved(f"WARNING: not in the render group\n{json.dumps(wrap(static), indent=4)}\n"),
+        saved(json.dumps([{"gpu": 0, "links": paths}]), "topology"),
+    )
+    layout = layout_of(resources)
+    assert (resources.entries[0].gpus, set(resources.properties)) == (0b11, {"amd", "mi250"})
+    assert (layout.gpu_memory, domains(layout, "numa")) == ((65520, 65520), [(0, 0b01)])
+    assert [(link.type, link.weight) for link in layout.links] == [("xgmi", 200)]
+    assert "GPU 2 (AMD Radeon Graphics) is left out" in said
+
+
+@pytest.mark.parametrize(
+    ("names", "gpus"),
+    [
+        (["NVIDIA A100-SXM4-80GB", "NVIDIA DGX Display", "NVIDIA A100-SXM4-80GB"], 0b101),
+        (["NVIDIA T400 4GB", "Tesla T4", "NVIDIA RTX A4000", "Quadro P400"], 0b0110),
+        (["NVIDIA GeForce GT 1030"], 0b1),
+    ],
+)
+def test_a_display_gpu_is_offered_only_where_there_is_no_other(saved, names, gpus):
+    assert discover(saved("\n".join(["name", *names]))).entries[0].gpus == gpus
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "name"),
+    [
+        ("amd.com/gpu.product-name", "AMD_Instinct_MI300X_OAM", "mi300x"),
+        ("beta.amd.com/gpu.product-name", "AMD_Instinct_MI325_OAM", "mi325x"),
+        ("amd.com/gpu.device-id", "75a3", "mi355x"),
+        ("amd.com/gpu.device-id", "740c", "mi250"),
+        ("feature.node.kubernetes.io/amd-gpu", "true", "amd"),
+        ("nvidia.com/gpu.product", "NVIDIA-H100-80GB-HBM3", "h100-80gb-hbm3"),
+        ("nvidia.com/gpu.product", "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "1g.5gb"),
+        ("amd.com/gpu.family", "AI", ""),
+    ],
+)
+def test_a_node_label_means_a_property(key, value, name):
+    assert label_property(key, value) == name
 
 
 def test_the_command_joins_sources_and_repeats_the_node(saved):
@@ -120,6 +240,8 @@ LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
         ("<html/>", "not hwloc's"),
         ('{"gpus": 1}', "no card0"),
         ("", "is empty"),
+        ('{"card0":\u00a0{}}', "no-break space"),
+        ("<topology\u200b/>", "zero width space"),
         (b"\x7fELF\0\1" * 50, "is not hwloc XML"),
         (samples.MATRIX.replace("NV12", "??"), "where a link should be"),
         (samples.MATRIX.rpartition("GPU2")[0], "one row for each GPU"),

@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,13 +12,17 @@ from fluxsched.formats.scheduling import read_scheduling
 from fluxsched.importers.cluster import parse_resources
 from fluxsched.importers.discovery import find_node, resources_of
 from fluxsched.importers.kubernetes import read_manifests
-from fluxsched.importers.slurm_topology import parse_slurm_topology
+from fluxsched.importers.slurm.conf import read_conf
+from fluxsched.importers.slurm.topology import slurm_levels
+from fluxsched.importers.slurm.yaml_form import read_yaml
 from fluxsched.importers.sources.kfd import read_kfd
 from fluxsched.importers.submission import read_submission
 from tests.formats.fuzzing import QUICK, assert_read_or_refused
 from tests.formats.samples import resources
 from tests.importers import samples
 from tests.importers.samples import container, manifest, pod_template
+from tests.importers.test_cluster import COUNTED
+from tests.importers.test_devices import LISTED
 from tests.importers.test_kubernetes import PATCH, SELECTOR, required
 
 
@@ -59,14 +64,33 @@ TRAIN_JOB = samples.train_job(
     runtimePatches=[{"trainingRuntimeSpec": {"template": {"spec": PATCH}}}],
     podSpecOverrides=[{"targetJobs": [{"name": "node"}], "containers": [{"name": "node"}]}],
 )
+SLURM_YAML = [
+    {
+        "topology": "a",
+        "tree": {"switches": [{"switch": "s", "nodes": "n0"}, {"switch": "t", "children": "s"}]},
+    },
+    {"topology": "b", "block": {"block_sizes": [1, 2], "blocks": [{"block": "b", "nodes": "n[0-1]"}]}},
+]
+AMD_SMI = [
+    {
+        "gpu": 0,
+        "asic": {"device_id": "0x74a1"},
+        "vram": {"size": {"value": 1, "unit": "MB"}},
+        "numa": {"node": 0},
+    },
+    {"gpu": 1, "links": [{"gpu": 0, "link_type": "XGMI", "num_hops": 1, "bandwidth": "1-2"}]},
+]
 CASES = {
     "hwloc": (source, samples.hwloc()),
-    "nvidia-smi": (source, samples.QUERY + samples.MATRIX),
+    "nvidia-smi": (source, samples.QUERY + samples.MATRIX + LISTED),
     "rocm-smi": (source, samples.ROCM_SMI),
     "rocm-smi values": (lambda value: source(json.dumps(value)), json.loads(samples.ROCM_SMI)),
     "kfd": (kfd, "~".join(samples.kfd().values())),
     "cluster": (lambda text: assert_valid(parse_resources(text)), samples.CLUSTER),
-    "slurm": (lambda text: parse_slurm_topology(text).levels(resources().hosts), samples.SLURM),
+    "counts": (lambda text: assert_valid(parse_resources(text)), COUNTED),
+    "slurm": (lambda text: slurm_levels([read_conf(text, Path("conf"))], resources().hosts), samples.SLURM),
+    "slurm yaml": (lambda value: slurm_levels(read_yaml(json.dumps(value)), resources().hosts), SLURM_YAML),
+    "amd-smi": (lambda value: source(json.dumps(value)), AMD_SMI),
     "yaml": (
         lambda text: read_submission([io.BytesIO(text.encode())]),
         yaml.safe_dump(samples.volcano_job()),

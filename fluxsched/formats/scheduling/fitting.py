@@ -163,6 +163,14 @@ def _without_gpus(domain: Domain, gpus: int) -> Domain:
     return replace(domain, gpus=domain.gpus & ~gpus, children=children)
 
 
+def split_by_layout(ranks: BitMap, layouts: list[tuple[BitMap, Layout]]) -> Iterator[tuple[BitMap, Layout]]:
+    """Those that have none come last, with an empty one."""
+    for having, layout in [*layouts, (ranks, Layout())]:
+        if part := ranks & having:
+            ranks = ranks - part
+            yield part, layout
+
+
 def merge_layouts(layouts: Iterable[tuple[BitMap, Layout]]) -> list[tuple[BitMap, Layout]]:
     """One item for each distinct layout that says anything."""
     merged: dict[Layout, BitMap] = {}

@@ -20,6 +20,7 @@ from fluxsched.formats.scheduling.fitting import (
     is_nested,
     merge_layouts,
     ranks_of,
+    split_by_layout,
 )
 from fluxsched.formats.scheduling.key import SchedulingKey
 from fluxsched.formats.scheduling.topo import (
@@ -209,13 +210,10 @@ def write_treepool(entries: list[Entry], topology: Topology) -> dict[str, Any]:
     children = []
     extended = bool(topology.levels or topology.stocks)
     for entry in entries:
-        left = entry.ranks
-        for ranks, layout in [*topology.layouts, (entry.ranks, Layout())]:
-            if part := left & ranks:
-                left = left - part
-                topo = write_topo(layout, entry.cores, entry.gpus)
-                children.append({"ranks": format_idset(part), "topo": topo})
-                extended |= EXTENSION in topo
+        for ranks, layout in split_by_layout(entry.ranks, topology.layouts):
+            topo = write_topo(layout, entry.cores, entry.gpus)
+            children.append({"ranks": format_idset(ranks), "topo": topo})
+            extended |= EXTENSION in topo
     key: dict[str, Any] = {"writer": "TreePool", "children": children}
     if extended:
         levels = [_write_level(level) for level in topology.levels]

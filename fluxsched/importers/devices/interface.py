@@ -17,6 +17,8 @@ class Device(Struct, frozen=True, kw_only=True):
     memory: int = 0  # MiB; 0: not known
     uuid: str = ""
     profile: str = ""  # of a partition, such as MIG's 1g.5gb
+    compute_units: int = 0
+    display: bool = False  # made to drive a screen: it is offered only where there is no other GPU
 
 
 class DeviceLink(Struct, frozen=True):
@@ -29,13 +31,16 @@ class DeviceLink(Struct, frozen=True):
 
 
 class DevicePlugin(Protocol):
-    """One vendor's devices on this host. The entry point's name is the vendor; it is called to make this."""
+    """One vendor's devices on this host. The entry point's name is the vendor; it is called to make this.
+
+    It may also have `limits(gpus, thousandths)`: variables that keep a process to so much of each GPU.
+    """
 
     def devices(self) -> Sequence[Device]:
         """None where the tool or driver is missing. Output that cannot be read raises an error."""
 
     def links(self) -> Sequence[DeviceLink]:
-        """The paths between the devices."""
+        """The paths between the GPUs."""
 
     def environment(self, devices: Sequence[Device]) -> Mapping[str, str]:
         """Variables that show a process only these devices of the vendor's, which may be none."""

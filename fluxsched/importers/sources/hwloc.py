@@ -11,7 +11,9 @@ from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import MAX_UNIT_ID, bits
 from fluxsched.importers.devices.interface import Device, DeviceLink
 from fluxsched.importers.devices.weights import PCIE, fabric
-from fluxsched.importers.node import MAX_GPUS, Gpus, Node, Numa
+from fluxsched.importers.gpus import MAX_GPUS, Gpus
+from fluxsched.importers.models import is_display
+from fluxsched.importers.node import Node, Numa
 from fluxsched.importers.sources.numbers import optional, whole
 
 MAX_DOMAINS = 1024
@@ -20,6 +22,7 @@ _BACKENDS = {"nvml": "nvidia", "rsmi": "amd", "cuda": "nvidia", "ze": "intel", "
 _GPU_NAME = re.compile(r"(nvml|rsmi|cuda|ze|opencl)(?:[0-9]{1,4}d)?([0-9]{1,4})")
 _PCI_VENDORS = {"[10de:": "nvidia", "[1002:": "amd", "[8086:": "intel"}
 _FABRICS = {"NVLinkBandwidth": "nvlink", "XGMIBandwidth": "xgmi", "XeLinkBandwidth": "xelink"}
+_MEMORY_SIZES = ("CUDAGlobalMemorySize", "OpenCLGlobalMemorySize", "RSMIVRAMSize", "LevelZeroHBMSize")  # KiB
 _WORD = re.compile(r"(?:0x)?[0-9a-fA-F]{1,8}|")
 
 
@@ -142,7 +145,11 @@ def _add_gpus(node: Node, root: Element, found: list[_Gpu], cores: _Cores) -> No
         models = [_info(each, "GPUModel") or _info(each, "LevelZeroModel") for each in gpu.aliases]
         model = next(filter(None, models), _info(pci, "PCIDevice"))
         gpus = node.gpus.setdefault(gpu.vendor, Gpus())
-        gpus.add(Device(index=gpu.index, model=model, card=pci.get("pci_busid", "").partition(".")[0]))
+        sizes = (_info(each, name).removesuffix("KiB") for name in _MEMORY_SIZES for each in gpu.aliases)
+        memory = next(filter(None, map(optional, sizes)), 0) >> 10
+        card = pci.get("pci_busid", "").partition(".")[0]
+        display = any(is_display(name.partition(":")[0]) for name in (*models, _info(pci, "PCIDevice")))
+        gpus.add(Device(index=gpu.index, model=model, card=card, memory=memory, display=display))
         gpus.near[gpu.index] = gpu.near
     links = [*_plain_links(found, node), *_fabric_links(root, found)]
     for first, second, kind, weight in links:

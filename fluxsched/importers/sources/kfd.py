@@ -10,9 +10,10 @@ from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import MAX_UNIT_ID
 from fluxsched.formats.text import read_text
 from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import PCIE, fabric
-from fluxsched.importers.models import AMD_MODELS
-from fluxsched.importers.node import Gpus, Node, Numa
+from fluxsched.importers.devices.weights import ONE_ROOT_COMPLEX, PCIE, fabric
+from fluxsched.importers.gpus import Gpus
+from fluxsched.importers.models import amd_model
+from fluxsched.importers.node import Node, Numa
 from fluxsched.importers.sources.numbers import whole
 
 MAX_FILES = 100_000
@@ -21,7 +22,8 @@ _LARGEST_FILE = 2**16
 _PARTS = ("io_links", "p2p_links", "mem_banks")
 _WANTED = re.compile(rf"(?:^|/)([0-9]{{1,6}})/(?:({'|'.join(_PARTS)})/[0-9]+/)?properties$")
 _XGMI = 11
-_ONE_ROOT_COMPLEX = 40  # KFD's weight for two PCIe hops of 20 each
+_HEAPS = (0, 1, 2)  # the system's memory; a GPU's that the CPU can reach, and that it cannot
+
 _PLACES = ("", "nodes", "*/nodes", "*/*/nodes", "*/*/*/nodes", "sys/class/kfd/kfd/topology/nodes")
 
 Files = dict[str, str]  # the text of each `properties` file, by a path such as 2/io_links/0/properties
@@ -78,6 +80,7 @@ def read_kfd(files: Files) -> Node:
     nodes: dict[int, Properties] = {}
     links: list[Properties] = []
     memory: dict[int, int] = {}
+    video_memory: dict[int, int] = {}
     for path, text in files.items():
         if match := _WANTED.search(path):
             number, values = int(match[1]), _parse(path, text)
@@ -85,23 +88,26 @@ def read_kfd(files: Files) -> Node:
                 nodes[number] = values
             elif match[2] != "mem_banks":
                 links.append({"node_from": number, "node_to": -1} | values)
-            elif not values.get("heap_type"):  # system memory
-                memory[number] = memory.get(number, 0) + (values.get("size_in_bytes", 0) >> 20)
+            elif (heap := values.get("heap_type", 0)) in _HEAPS:
+                sizes = video_memory if heap else memory
+                sizes[number] = sizes.get(number, 0) + (values.get("size_in_bytes", 0) >> 20)
     if not any("simd_count" in values for values in nodes.values()):
         raise FormatError("it has no nodes/N/properties: give a copy of /sys/class/kfd/kfd/topology")
     nodes = dict(sorted(nodes.items()))
-    node = Node(counted=True)
+    node = Node(counted=True, threads=True)
     for number, values in nodes.items():
         if count := values.get("cpu_cores_count", 0):
             if count + node.cores.bit_length() > MAX_UNIT_ID:
                 raise FormatError(f"it has more than {MAX_UNIT_ID} CPUs")
             node.numas[number] = Numa((1 << count) - 1 << node.cores.bit_length(), memory.get(number, 0))
             node.cores |= node.numas[number].cores
-    node.gpus["amd"] = _read_gpus(nodes, links, node)
+    node.gpus["amd"] = _read_gpus(nodes, links, video_memory, node)
     return node
 
 
-def _read_gpus(nodes: dict[int, Properties], links: list[Properties], node: Node) -> Gpus:
+def _read_gpus(
+    nodes: dict[int, Properties], links: list[Properties], memory: dict[int, int], node: Node
+) -> Gpus:
     indexes = {number: at for at, number in enumerate(n for n in nodes if nodes[n].get("simd_count"))}
     gpus = Gpus()
     nearest = {number: number for number in indexes if number in node.numas}  # an APU is its own
@@ -113,15 +119,25 @@ def _read_gpus(nodes: dict[int, Properties], links: list[Properties], node: Node
             nearest.setdefault(source, target)
     for number, index in indexes.items():
         values = nodes[number]
-        model = AMD_MODELS.get(values.get("device_id", 0)) or _architecture(values)
-        gpus.add(Device(index=index, model=model, numa=nearest.get(number), card=_card(values)))
+        units = min(values["simd_count"] // (values.get("simd_per_cu") or 4), MAX_UNIT_ID)
+        gpus.add(
+            Device(
+                index=index,
+                model=amd_model(values.get("device_id"), units) or _architecture(values),
+                numa=nearest.get(number),
+                card=_card(values),
+                memory=memory.get(number, 0),
+                uuid=f"GPU-{values['unique_id']:016x}" if values.get("unique_id") else "",
+                compute_units=units,
+            )
+        )
     return gpus
 
 
 def _path(link: Properties) -> tuple[str, int]:
     if link.get("type") == _XGMI:
         return "xgmi", fabric(link.get("max_bandwidth", 0))
-    return "pcie", PCIE["NODE" if link.get("weight", 0) <= _ONE_ROOT_COMPLEX else "SYS"]
+    return "pcie", PCIE["NODE" if link.get("weight", 0) <= ONE_ROOT_COMPLEX else "SYS"]
 
 
 def _card(values: Properties) -> str:

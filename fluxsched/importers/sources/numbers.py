@@ -19,6 +19,10 @@ def optional(text: object) -> int | None:
     return int(str(text)) if _NUMBER.fullmatch(str(text).strip()) else None
 
 
+def hexadecimal(text: object) -> int | None:
+    return int(str(text), 16) if re.fullmatch(r"0x[0-9a-fA-F]{1,16}", str(text)) else None
+
+
 def cpu_list(text: str) -> int:
     """A list such as `0-3,8` as a mask. Unlike an idset, it need not ascend."""
     mask = 0

@@ -3,31 +3,27 @@
 import re
 from typing import Any
 
-import msgspec
-
 from fluxsched.formats.errors import FormatError
 from fluxsched.importers.devices.interface import Device, DeviceLink
 from fluxsched.importers.devices.weights import PCIE, fabric
-from fluxsched.importers.models import AMD_MODELS
-from fluxsched.importers.node import Gpus, Node
-from fluxsched.importers.sources.numbers import optional
+from fluxsched.importers.gpus import Gpus
+from fluxsched.importers.models import amd_model, is_display
+from fluxsched.importers.node import Node
+from fluxsched.importers.sources.numbers import hexadecimal, optional
 
 _CARD = re.compile(r"card([0-9]{1,6})")
 _LINK = re.compile(r"\(topology\) link type between drm devices ([0-9]{1,6}) and ([0-9]{1,6})")
-_BY_ID = {f"{number:#x}": model for number, model in AMD_MODELS.items()}
 
 
-def read_rocm_smi(text: str) -> Node:
-    try:  # the tool prints warnings around its JSON
-        sections = msgspec.json.decode(text[text.find("{") : text.rfind("}") + 1], type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as fault:
-        raise FormatError(f"it is not the JSON that rocm-smi writes ({fault})") from None
+def read_rocm_smi(sections: dict[str, Any]) -> Node:
     gpus = Gpus()
     for name, section in sections.items():
         if card := _CARD.fullmatch(name):
             gpus.add(_read_card(int(card[1]), _fields(section)))
     if not gpus.devices:
-        raise FormatError("it is JSON, but has no card0, card1, ... as the output of `rocm-smi --json` has")
+        raise FormatError(
+            "it is JSON, but has no card0 as `rocm-smi --json` has, and no gpu as `amd-smi static --json` has"
+        )
     system = _fields(sections.get("system"))
     for name, kind in system.items():
         if link := _LINK.fullmatch(name):
@@ -50,7 +46,7 @@ def _fields(section: object) -> dict[str, str]:
 
 
 def _read_card(index: int, fields: dict[str, str]) -> Device:
-    by_id = _BY_ID.get(fields.get("device id", fields.get("gpu id", "")).lower())
+    by_id = amd_model(hexadecimal(fields.get("device id", fields.get("gpu id", ""))))
     return Device(
         index=index,
         model=by_id
@@ -59,4 +55,6 @@ def _read_card(index: int, fields: dict[str, str]) -> Device:
         or fields.get("gfx version", ""),
         numa=optional(fields.get("(topology) numa node")),
         card=fields.get("pci bus", "").partition(".")[0],
+        memory=(optional(fields.get("vram total memory (b)")) or 0) >> 20,
+        display=is_display(fields.get("gfx version", "")),
     )
