@@ -29,6 +29,7 @@ from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.state_dir import locked
 from fluxsched.daemon.systemd import Systemd
 from fluxsched.formats.errors import FluxschedError
+from fluxsched.importers.counts import read_counts
 from fluxsched.importers.overlay import load_overlay
 
 if TYPE_CHECKING:
@@ -160,7 +161,8 @@ class Daemon:
         self.scheduler = scheduler = SchedulerService(
             self.options.state_dir,
             job_manager.settings(config),
-            overlay=load_overlay(config.topology, path.parent if path else Path.cwd(), config.counts),
+            overlay=load_overlay(config.topology, path.parent if path else Path.cwd()),
+            counts=read_counts(config.counts),
             journal=config.journal.enabled,
         )
         for methods in (SchedulerMethods(scheduler, job_manager), SchedulerChanges(scheduler)):
@@ -209,6 +211,8 @@ class Daemon:
             return
         self.config = config
         configure_logs(config.log)
+        if self.scheduler:
+            self.scheduler.recount(read_counts(config.counts))
         reload_job_manager()
         if router := self._client_router:
             router.allow(security.allowed)

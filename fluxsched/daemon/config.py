@@ -26,7 +26,7 @@ from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.invisible import invisible_cause
 from fluxsched.formats.text import read_text
-from fluxsched.importers.counts import Counts
+from fluxsched.importers.counts import Counts, read_counts
 from fluxsched.importers.overlay import TopologySettings, load_overlay
 from fluxsched.kubernetes.settings import KubernetesSettings
 from fluxsched.manager.settings import ManagerSettings
@@ -203,6 +203,10 @@ def _check(config: Config, user_id: Callable[[str], int]) -> None:
             user_id(user)
         except FormatError as fault:
             raise FormatError(f"api.allow: {fault}") from None
+    try:
+        read_counts(config.counts)
+    except FormatError as fault:
+        raise FormatError(f"counts: {fault}") from None
     _ = config.api.group_id, config.metrics.address
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
+from pyroaring import BitMap
 
 from fluxsched.core import Core, Decision, Event, Inventory, Refused, Remember, Settings, events, load_order
 from fluxsched.daemon.service.collector import collect_everything
@@ -15,7 +17,8 @@ from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
 from fluxsched.daemon.service.suspects import GuardedCore, GuardedRecordedCore, Start
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
-from fluxsched.formats.topology import Topology
+from fluxsched.formats.topology import Stock, Topology
+from fluxsched.importers.counts import overlaid
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.protocol.conversation import Conversation, Host, ShutDown
 from fluxsched.protocol.link import Link, LinkLost
@@ -41,6 +44,7 @@ class SchedulerService:
         settings: Settings,
         *,
         overlay: Callable[[ResourceSet, Topology], Topology] | None = None,
+        counts: tuple[Stock, ...] = (),
         journal: bool = True,
     ) -> None:
         if settings.order:
@@ -52,6 +56,8 @@ class SchedulerService:
         self.on_decisions: list[Callable[[list[Decision]], None]] = []
         self.on_turn: list[Callable[[float], None]] = []  # told how long each turn took
         self._overlay = overlay
+        self._counts = counts  # the configuration's, which replace the job manager's of the same names
+        self._managers_counts: tuple[Stock, ...] = ()
         self._journal = state_dir / JOURNAL_FOLDER if journal else None
         self._notes = StateStore(state_dir / FILE_NAME)
         self._recorded: RecordedCore | None = None
@@ -71,12 +77,26 @@ class SchedulerService:
             load_order(settings.order)
         self.settings = settings
 
+    def recount(self, counts: tuple[Stock, ...]) -> None:
+        if counts != self._counts and self._session and self.conversation and self.conversation.core:
+            gone = (Stock(each.type, 0) for each in self._counts)
+            kept = (each for each in self._managers_counts if not each.id)
+            topology = Topology(stocks=overlaid(overlaid(gone, kept), counts))
+            self.tell(events.AddNodes(Inventory([], "", {}, BitMap(), topology=topology)))
+        self._counts = counts
+
     def tell(self, event: Event) -> bool:
         """Give the core an event of a client's. Raises Refused. Returns whether its notes are on disk."""
         if not (self._session and self.conversation and self.conversation.core):
             raise Refused("the scheduler is not connected to its job manager yet; try again")
         core = self.conversation.core
-        core.apply(event, time.time())
+        try:
+            core.apply(event, time.time())
+        except Refused:
+            raise
+        except Exception as fault:  # the state may be half changed, so nothing more is decided from it
+            self._session.fail(fault)
+            raise
         notes = self._new(each for each in core.undelivered if isinstance(each, Remember))
         stored = not notes or self._notes.save(notes)
         self._stored_early |= {id(note): note for note in notes}
@@ -102,7 +122,9 @@ class SchedulerService:
         return core
 
     def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
-        return self._overlay(resources, topology) if self._overlay else topology
+        topology = self._overlay(resources, topology) if self._overlay else topology
+        self._managers_counts = topology.stocks or self._managers_counts
+        return replace(topology, stocks=overlaid(topology.stocks, self._counts))
 
     def recall(self) -> dict[str, Any]:
         return self._notes.load()

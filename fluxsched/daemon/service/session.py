@@ -41,6 +41,7 @@ class Session:
         self._alarm, self._unflushed = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.Handle | None = None
         self._timer_at = inf
+        self._fault: Exception | None = None
 
     async def run(self) -> None:
         """Until any of its tasks raises."""
@@ -64,6 +65,10 @@ class Session:
     def _note_end(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
             self._ended.put_nowait(task)
+
+    def fail(self, fault: Exception) -> None:
+        self._fault = fault
+        self.wake()
 
     def wake(self, at: float = -inf) -> None:
         """Take a turn no later than `at`."""
@@ -93,6 +98,8 @@ class Session:
                 self.wake(self._conversation.wake_at)
 
     def _turn(self) -> None:
+        if self._fault:
+            raise self._fault
         conversation = self._conversation
         began = time.perf_counter()
         conversation.turn(time.time())
