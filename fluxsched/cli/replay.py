@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fluxsched.cli.output import show, show_json
-from fluxsched.core import POLICIES, PolicyName, Settings
+from fluxsched.core import POLICIES, Inventory, PolicyName, Settings
 from fluxsched.formats.errors import FluxschedError, counted, quoted
 from fluxsched.formats.request import PreemptMode
 from fluxsched.formats.text import name_of
@@ -89,9 +89,13 @@ def replay(
     """
     from fluxsched.replay import machines, report
     from fluxsched.replay.compare import run_all, variants_of
-    from fluxsched.replay.figures import measure
+    from fluxsched.replay.figures import measure, teams_of
     from fluxsched.replay.findings import findings_of
     from fluxsched.replay.outcome import NO_WINDOW, REAL, real_outcome
+    from fluxsched.replay.readers import read_trace
+    from fluxsched.replay.readers.columns import parse_column_map
+    from fluxsched.replay.readers.node_table import read_machine
+    from fluxsched.replay.synthetic import generate
 
     if (source is None) == (synthetic is None):
         raise click.UsageError("give a TRACE, or else --synthetic with a number of jobs")
@@ -111,27 +115,35 @@ def replay(
         from fluxsched.replay import plots
 
         plots.check(plot)
-    day_first = None if dates is None else dates == "dmy"
-    trace = _load(stream, synthetic or 0, seed, resources, columns, day_first, gpu_parts or 0)
+    configuration, notes = _Configuration(config), list[str]()
+    machine = configuration.machine(read_machine(resources, notes)) if resources else None
+    if stream is None:
+        trace = generate(synthetic or 0, seed)
+    else:
+        mapped, day_first = parse_column_map(columns), None if dates is None else dates == "dmy"
+        trace = read_trace(
+            stream, machine=machine, columns=mapped, day_first=day_first, gpu_parts=gpu_parts or 0
+        )
+    trace.notes += notes
     if load != 1:
         trace.scale(load)
     if preempt:
         trace.preempt(preempt)
     trace.requeue = requeue
-    inventory = trace.inventory or machines.choose(trace)
-    base = _settings(trace, config)
+    inventory = machine or configuration.machine(trace.inventory or machines.choose(trace))
+    base = configuration.settings(trace)
     base = base if order is None else replace(base, order=order)
     recorded = trace.recorded
     variants = variants_of(base, policies or (_ALL if recorded else ()), with_own=not policies)
     window = plots.window(trace, inventory) if plot else NO_WINDOW
     outcomes = run_all(trace, inventory, variants, window)
-    results = [measure(trace, inventory, name, outcome) for name, outcome in outcomes.items()]
+    teams = teams_of(trace, base)
+    results = [measure(trace, inventory, name, outcome, teams) for name, outcome in outcomes.items()]
     findings = findings_of(trace, recorded, outcomes[results[0].policy]) if recorded else None
     if recorded and load == 1:
         real = real_outcome(trace, recorded, window)
-        results.insert(0, measure(trace, recorded.inventory, REAL, real))
-        outcomes = {REAL: real} | outcomes if inventory is recorded.inventory else outcomes
-    teams: list[str] = []
+        results.insert(0, measure(trace, recorded.inventory, REAL, real, teams))
+        outcomes = {REAL: real} | outcomes if machine is None else outcomes
     if as_json:
         show_json(report.summary(results, trace.notes, findings, len(policies) > 1))
     else:
@@ -148,38 +160,45 @@ def replay(
             plots.draw(plot, trace, inventory, outcomes)
 
 
-def _load(
-    source: Path | BinaryIO | None,
-    synthetic: int,
-    seed: int,
-    resources: Path | None,
-    columns: tuple[str, ...],
-    day_first: bool | None,
-    gpu_parts: int,
-) -> "Trace":
-    from fluxsched.replay.readers import read_trace
-    from fluxsched.replay.readers.columns import parse_column_map
-    from fluxsched.replay.readers.node_table import read_machine
-    from fluxsched.replay.synthetic import generate
+class _Configuration:
+    """What `--config` says, if it is given. The machine needs it before the trace is read."""
 
-    notes: list[str] = []
-    inventory = read_machine(resources, notes) if resources else None
-    if source is None:
-        trace = generate(synthetic, seed)
-    else:
-        mapped = parse_column_map(columns)
-        trace = read_trace(
-            source, machine=inventory, columns=mapped, day_first=day_first, gpu_parts=gpu_parts
-        )
-    trace.inventory = inventory or trace.inventory
-    trace.notes += notes
-    return trace
+    def __init__(self, path: Path | None) -> None:
+        from fluxsched.replay.users import Users
 
+        self._users = Users()
+        self._config = self._overlay = None
+        if path:
+            from fluxsched.daemon.config import load_config
+            from fluxsched.importers.overlay import load_overlay
 
-def _settings(trace: "Trace", path: Path | None) -> Settings:
-    from fluxsched.daemon.config import load_config
+            self._config = config = load_config(path, self._users.id_of)
+            self._overlay = load_overlay(config.topology, path.parent, config.counts)
 
-    return load_config(path).scheduler if path else trace.settings
+    def machine(self, inventory: Inventory) -> Inventory:
+        from fluxsched.replay.machines import resources_of
+
+        if not self._overlay:
+            return inventory
+        return replace(inventory, topology=self._overlay(resources_of(inventory), inventory.topology))
+
+    def settings(self, trace: "Trace") -> Settings:
+        settings, given = trace.settings, frozenset[str]()
+        if config := self._config:
+            self._users.adopt(trace)
+            trace.notes += [f"{warning}." for warning in config.warnings]
+            # The trace's job manager has already checked who may name which team.
+            settings = replace(config.scheduler, accounts=replace(config.scheduler.accounts, owners=None))
+            given = config.given
+            if "scheduler.policy" not in given:
+                settings = replace(settings, policy=trace.settings.policy)
+        if not trace.recorded:
+            return settings
+        from fluxsched.fluxion.takeover import take_over
+
+        takeover = take_over(trace.recorded.tables, settings, given)
+        trace.notes += [f"Fluxion's setting has no counterpart: {text}." for text in takeover.unmatched]
+        return takeover.settings
 
 
 def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:

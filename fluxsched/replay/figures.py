@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from fluxsched.core import Inventory
+from fluxsched.core import Inventory, Settings
+from fluxsched.core.accounts.directory import Directory
 from fluxsched.replay.machines import totals
 from fluxsched.replay.outcome import Outcome, served
 from fluxsched.replay.trace import Job, Trace
@@ -44,7 +45,10 @@ class Figures(Work, omit_defaults=True):
     teams: dict[str, Work] = {}
 
 
-def measure(trace: Trace, inventory: Inventory, name: str, outcome: Outcome) -> Figures:
+def measure(
+    trace: Trace, inventory: Inventory, name: str, outcome: Outcome, teams: Sequence[str] = ()
+) -> Figures:
+    """`teams` has each job's, if there are any."""
     whole = _sum_up(served(trace, outcome), outcome)
     nodes, cores, gpus = totals(inventory.entries)
     first = next((job.submit for _, job, _ in served(trace, outcome)), 0.0)
@@ -63,11 +67,18 @@ def measure(trace: Trace, inventory: Inventory, name: str, outcome: Outcome) -> 
         lost_core_hours=outcome.lost_core_seconds / 3600,
         skipped_by_reason=dict(skipped.most_common()),
         machine={"nodes": nodes, "cores": cores, "gpus": gpus},
+        teams=_by_team(trace, outcome, teams) if teams else {},
     )
 
 
-def by_team(trace: Trace, outcome: Outcome, teams: Sequence[str]) -> dict[str, Work]:
-    """`teams` has each job's."""
+def teams_of(trace: Trace, settings: Settings) -> list[str]:
+    if not settings.accounts.teams:
+        return []
+    directory = Directory(settings.accounts)
+    return [directory.team_of(job.ask, job.user) for job in trace.jobs]
+
+
+def _by_team(trace: Trace, outcome: Outcome, teams: Sequence[str]) -> dict[str, Work]:
     jobs: dict[str, list[tuple[int, Job, float]]] = {team: [] for team in sorted(set(teams))}
     for each in served(trace, outcome):
         jobs[teams[each[0]]].append(each)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core import Inventory
+from fluxsched.core import Inventory, union
 from fluxsched.formats.errors import FormatError, counted
-from fluxsched.formats.hostlist import MAX_HOSTS
+from fluxsched.formats.hostlist import MAX_HOSTS, HostMap
 from fluxsched.formats.request import Vertex
 from fluxsched.formats.resource_set import Entry, ResourceSet
 from fluxsched.formats.scheduling import read_scheduling
@@ -70,6 +70,11 @@ def inventory_of(resources: ResourceSet, notes: list[str]) -> Inventory:
         notes.append(f"Replayed without the machine's topology: {fault}.")
         key = None
     return replace(Inventory.of(resources, topology=key.topology if key else None), expiration=0.0)
+
+
+def resources_of(inventory: Inventory) -> ResourceSet:
+    ranks = union(entry.ranks for entry in inventory.entries)
+    return ResourceSet(inventory.entries, ranks, HostMap(ranks, [inventory.nodelist]), inventory.properties)
 
 
 def describe(inventory: Inventory) -> str:

@@ -55,8 +55,15 @@ class Simulator:
         self._next_runs: dict[int, int] = {}  # those that have arrived, by the id() of the run before
         self._examples: dict[str, str] = {}  # denials that differ only in numbers and names are one reason
 
-    def run(self, progress: Callable[[int], None] = lambda freed: None) -> Outcome:
-        """Progress counts jobs that have ended: all of a burst is submitted before the work begins."""
+    def run(
+        self,
+        progress: Callable[[int], None] = lambda freed: None,
+        watch: Callable[[float], None] | None = None,
+    ) -> Outcome:
+        """Progress counts jobs that have ended: all of a burst is submitted before the work begins.
+
+        `watch` is told the time whenever the core has decided all that it can.
+        """
         core, jobs, frees, holders = self.core, self._jobs, self._frees, self._holders
         arrivals = [job.submit for job in jobs] + [math.inf]
         changes = self._trace.events[::-1]
@@ -100,6 +107,8 @@ class Simulator:
                 self._leave(leaving.pop()[1], now)
             while self._carry_out(core.decide(now), now):
                 pass
+            if watch and core.wake_at > now:
+                watch(now)
 
     def _carry_out(self, decisions: list[Decision], now: float) -> bool:
         """Whether the core has been told something in answer."""

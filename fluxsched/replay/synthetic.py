@@ -31,6 +31,6 @@ def generate(count: int, seed: int) -> Trace:
         whole = gpus // _GPUS
         request = request_for(whole, 0, 0) if whole else request_for(1, gpus * _CORES // _GPUS, gpus)
         priority = DEFAULT_PRIORITY + (random.random() < _URGENT)
-        trace.add(name, now // 1, float(run), float(limit), request, str(user), priority)
+        trace.add(name, now // 1, float(run), float(limit), request, f"user{user}", priority)
         now += random.expovariate((1 - 0.5 * math.cos(2 * math.pi * now / _DAY)) / gap)
     return trace

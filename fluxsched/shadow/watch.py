@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from fluxsched.fluxion import survey
 from fluxsched.fluxion.broker import Broker, Refusal, open_broker
-from fluxsched.fluxion.tables import table
+from fluxsched.fluxion.tables import QMANAGER, table
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.job_id import parse_job_id
 from fluxsched.protocol.decoding import reader
@@ -138,6 +138,8 @@ class _Connection:
         for turn in count():
             if not turn % _POLLS_FOR_CONFIGURATION:
                 tables = await survey.read_configuration(self._broker)
+                if QMANAGER not in tables and await survey.runs_fluxion(self._broker):
+                    tables[QMANAGER] = {"queue-policy": "fcfs"}  # its default
                 self._record.add_state(entries.Configuration(time.time(), tables))
             await self._poll()
             self._record.flush()

@@ -7,6 +7,10 @@ from click.testing import CliRunner
 from fluxsched.cli.main import main
 
 
+def numbers(row):
+    return {name: text if name == "team" else float(text) for name, text in row.items()}
+
+
 @pytest.fixture
 def cli():
     def run(*arguments, stdin=None):
@@ -26,7 +30,7 @@ def replay(cli, tmp_path):
         done = cli(trace, "--json", "--schedule", tmp_path / "out.csv", *arguments)
         assert done.exit_code == 0, done.output
         with (tmp_path / "out.csv").open() as file:
-            rows = {row.pop("job_id"): {k: float(v) for k, v in row.items()} for row in csv.DictReader(file)}
+            rows = {row.pop("job_id"): numbers(row) for row in csv.DictReader(file)}
         return json.loads(done.stdout), rows
 
     return run

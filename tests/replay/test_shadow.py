@@ -63,6 +63,14 @@ def test_what_really_happened_stands_beside_every_policy(replay, cli, tmp_path):
     assert cli(tmp_path / "trace", "--policy", "easy").stdout.splitlines()[2].split() == ["real", "easy"]
 
 
+def test_the_sites_own_settings_come_first(replay):
+    fluxion = {"queue-policy": "fcfs", "queue-policy-per-queue": "debug:easy"}
+    tables = {"sched-fluxion-qmanager": fluxion, "queues": {"debug": {}}}
+    figures, _ = replay([*opening(tables), *BLOCKED])
+    assert figures["policy"] == "configured"
+    assert figures["policies"]["fcfs"]["mean_wait"] == 90
+
+
 def test_the_plot_has_the_real_placements(replay, tmp_path):
     pytest.importorskip("matplotlib")
     replay([*opening(), *BLOCKED], "--policy", "easy", "--plot", tmp_path / "p.svg")

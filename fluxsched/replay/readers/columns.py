@@ -23,7 +23,7 @@ _NODES, _CORES = "nodes node hosts", "cores core cpus cpu procs processors"
 _GPUS, _WORKERS = "gpus gpu", "workers worker replicas instances inst tasks"
 _EACH = [f"per{part}" for part in ("node", "worker", "task", "replica", "instance", "pod")]
 _USUAL_NAMES = {
-    "id": "jobid id job jobnumber podname",
+    "id": "jobid id job jobnumber",
     "submit": "submit submittime submitted submittedtime submissiontime arrival arrivaltime timestamp "
     "creationtime",
     "eligible": "eligible eligibletime",

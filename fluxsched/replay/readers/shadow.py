@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core import Inventory, Settings, events, union
+from fluxsched.fluxion.survey import ActiveJob, JobEvent
 from fluxsched.formats.constraint import parse_constraint
-from fluxsched.formats.errors import FormatError, counted
+from fluxsched.formats.errors import FormatError, counted, quoted
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.request import Ask
@@ -187,16 +188,11 @@ def _follow(life: _Life, entry: entries.JobEntry) -> None:
             life.housekeeping.append(entry)
 
 
-def _updated(text: bytes, changes: dict[str, Any]) -> bytes:
-    jobspec = msgspec.json.decode(text)
-    for path, value in changes.items():
-        *outer, key = path.split(".")
-        table = jobspec
-        for name in outer:
-            table = table.setdefault(name, {}) if isinstance(table, dict) else None
-        if isinstance(table, dict):
-            table[key] = value
-    return msgspec.json.encode(jobspec)
+def _updated(jobspec: bytes, changes: dict[str, Any]) -> bytes:
+    try:
+        return bytes(ActiveJob(0, [JobEvent("jobspec-update", 0, changes)], Raw(jobspec)).current_jobspec())
+    except (LookupError, ValueError, TypeError, AttributeError):
+        raise FormatError(f"the update {quoted(changes)} does not fit its job's jobspec") from None
 
 
 def _running_on(ask: Ask, alloc: entries.Alloc, began: float, own_machine: bool) -> Ask:

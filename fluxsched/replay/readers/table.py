@@ -8,7 +8,7 @@ from fluxsched.core import Inventory
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.request import Request
 from fluxsched.replay.machines import has_memory
-from fluxsched.replay.readers.columns import ColumnMap, check, locate, unused
+from fluxsched.replay.readers.columns import Column, ColumnMap, check, locate, unused
 from fluxsched.replay.readers.rows import Header, read_each, rows, wrong_width
 from fluxsched.replay.readers.values import UNKNOWN, Spelling, is_missing
 from fluxsched.replay.requests import request_for
@@ -35,6 +35,8 @@ class _Reader:
         check(header, columns, found)
         self._per = {field: found[field].per for field in ("cores", "gpus", "memory") if field in found}
         self._are_pods = "gpu_share" in found and found["gpu_share"].is_request
+        if self._are_pods and "name" in header.names:
+            found.setdefault("id", Column(header.names.index("name"), "name", 1.0))
         self._properties = {*machine.properties, *machine.topology.properties} if machine else set()
         if "workers" in found and "workers" not in self._per.values():
             self._settle_workers("workers" in columns)
