@@ -76,6 +76,7 @@ class ControlPlane(ExitStack):
             listeners = [sockets.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
             self._ports = [each.getsockname()[1] for each in listeners]
         self.server = f"https://127.0.0.1:{self._ports[0]}"
+        self.etcd = f"http://127.0.0.1:{self._ports[1]}"
         self.certificate = self.folder / "apiserver.crt"
         self._pool = urllib3.PoolManager(
             maxsize=16, ca_certs=self.certificate, retries=False, timeout=PATIENCE
@@ -83,9 +84,9 @@ class ControlPlane(ExitStack):
 
     def __enter__(self):
         try:
-            clients, peers = (f"http://127.0.0.1:{port}" for port in self._ports[1:])
+            peers = f"http://127.0.0.1:{self._ports[2]}"
             flags = {"data-dir": self.folder / "etcd", "unsafe-no-fsync": "true", "listen-peer-urls": peers}
-            flags |= {"listen-client-urls": clients, "advertise-client-urls": clients}
+            flags |= {"listen-client-urls": self.etcd, "advertise-client-urls": self.etcd}
             self.start("etcd", flags)
             (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
             self.start_api_server()
@@ -104,7 +105,7 @@ class ControlPlane(ExitStack):
         self.api_server = self.start(
             "kube-apiserver",
             {
-                "etcd-servers": f"http://127.0.0.1:{self._ports[1]}",
+                "etcd-servers": self.etcd,
                 "bind-address": "127.0.0.1",
                 "advertise-address": "127.0.0.1",
                 "secure-port": self._ports[0],
@@ -179,14 +180,14 @@ class ControlPlane(ExitStack):
         return self.call("POST", path, {"spec": spec})["status"]["token"]
 
     def define_pod_groups(self, api, status_subresource=True):
-        group, version = api.split("/")
-        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-        served = {"name": version, "served": True, "storage": True, "schema": schema}
-        served["subresources"] = {"status": {}} if status_subresource else {}
-        names = {"plural": "podgroups", "kind": "PodGroup"}
-        spec = {"group": group, "scope": "Namespaced", "names": names, "versions": [served]}
-        definition = {"metadata": {"name": f"podgroups.{group}"}, "spec": spec}
-        self.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        """From the manual's definition."""
+        definition = yaml.safe_load((DOCS / "podgroups.yaml").read_text())
+        spec, (served,) = definition["spec"], definition["spec"]["versions"]
+        spec["group"], served["name"] = api.split("/")
+        definition["metadata"]["name"] = f"podgroups.{spec['group']}"
+        if not status_subresource:
+            del served["subresources"]
+        self.create(definition)
 
         def is_served():
             with suppress(Refusal):
