@@ -8,6 +8,7 @@ import msgspec
 import yaml
 
 from fluxsched.formats.errors import FormatError
+from fluxsched.formats.invisible import invisible_cause
 
 MAX_TEXT = 2**23
 MAX_DEPTH = 64
@@ -30,12 +31,13 @@ def parse_documents(text: str) -> list[Any]:
         raise
     except yaml.MarkedYAMLError as fault:
         line = f" on line {fault.problem_mark.line + 1}" if fault.problem_mark else ""
-        raise FormatError(f"bad YAML{line}: {fault.problem}") from None
+        raise FormatError(f"bad YAML{line}: {fault.problem}{invisible_cause(fault, text)}") from None
     except RecursionError:
         raise FormatError(_TOO_DEEP) from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as fault:
         # PyYAML lets these escape for a value that does not suit its tag, such as `!!int x`.
-        raise FormatError(f"bad YAML: {' '.join(str(fault).split())[:200]}") from None
+        said = " ".join(str(fault).split())[:200]
+        raise FormatError(f"bad YAML: {said}{invisible_cause(fault, text)}") from None
 
 
 def _measure(text: str) -> None:

@@ -389,3 +389,12 @@ def test_a_misplaced_resources_key_is_an_error(key):
     assert size(asks(read(JOB_TEXT.format("        resources")))[0])["gpu"] == 4
     with pytest.raises(FormatError, match=rf"{key.strip()}.*indent"):
         read(JOB_TEXT.format(key))
+
+
+@pytest.mark.parametrize("key", ["kind", "nvidia.com/gpu"])
+def test_a_no_break_space_after_a_key_is_named(tmp_path, key):
+    lines = ["apiVersion: v1", "kind: Pod", "metadata: {name: a}", "spec:", " containers:", " - resources:"]
+    text = "\n".join([*lines, "    limits:", "     nvidia.com/gpu: 4"])
+    (tmp_path / "pod.yaml").write_text(text.replace(f"{key}: ", f"{key}:\u00a0"))
+    with pytest.raises(FormatError, match="no-break space"):
+        read_submission([tmp_path / "pod.yaml"])

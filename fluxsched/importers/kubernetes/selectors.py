@@ -6,13 +6,12 @@ from fluxsched.formats.errors import quoted
 from fluxsched.importers.kubernetes.objects import Raw, read_fields, unsupported
 from fluxsched.importers.kubernetes.pod_spec import Expression, NodeAffinity
 from fluxsched.importers.kubernetes.quantities import GPU_VENDORS
-from fluxsched.importers.models import model_property
+from fluxsched.importers.models import label_property
 
 _HOST = ("kubernetes.io/hostname", "metadata.name")
 _SYSTEM = ("kubernetes.io/os", "beta.kubernetes.io/os")
 _ARCHITECTURE = ("kubernetes.io/arch", "beta.kubernetes.io/arch")
 _ARCHITECTURES = ("amd64", "arm64", "ppc64le", "s390x", "riscv64")
-_MODEL = ("nvidia.com/gpu.product", "amd.com/gpu.product-name")
 _NEVER: Raw = {"not": [{}]}
 
 
@@ -30,8 +29,8 @@ def label(key: str, value: object) -> Raw:
     if key in _ARCHITECTURE and text in _ARCHITECTURES:
         others = [name for other in _ARCHITECTURES if other != text for name in (other, f"{key}={other}")]
         return {"properties": [f"^{name}" for name in others]}
-    if key in _MODEL:
-        names += filter(None, [model_property(text)])
+    if name := label_property(key, text):
+        names.append(name)
     elif text in ("", "true"):
         names.append(key)
     return _joined("or", [{"properties": [name]} for name in names])
