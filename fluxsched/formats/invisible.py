@@ -6,6 +6,8 @@ import unicodedata
 _PLACE = re.compile(r"\bline (\d+),? column (\d+)|\(byte (\d+)\)|\bposition (\d+)")
 _UNNAMED = {"\t": "tab", "\0": "null byte", "\x0c": "form feed", "\x1b": "escape character"}
 _LOOKALIKES = "\u2018\u2019\u201c\u201d\u2013\u2014\u2212"  # what word processors make of quotes and dashes
+# What is left of these where UTF-8 was taken for Windows-1252, by an editor or in a very short file.
+_AS_WINDOWS_1252 = {each.encode().decode("cp1252"): each for each in "\u200b\u200c\u200e\ufeff"}
 
 
 def character_name(character: str) -> str:
@@ -16,6 +18,8 @@ def character_name(character: str) -> str:
 
 def first_invisible(text: str) -> str | None:
     """The first character that shows as a space, or as nothing, and is no space, tab or line end."""
+    for misread, character in _AS_WINDOWS_1252.items():
+        text = text.replace(misread, character)
     return next((each for each in text if not each.isprintable() and each not in "\t\n\r"), None)
 
 

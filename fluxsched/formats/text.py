@@ -1,6 +1,5 @@
 """The one place where users' files are opened, so that each reads the same however it was saved."""
 
-import codecs
 import io
 import zlib
 from pathlib import Path
@@ -18,19 +17,9 @@ _OTHER_ARCHIVES = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"PK\x03\x04": "zip",
 }
-_MARKS = (  # UTF-32 comes first, because its little-endian mark opens with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-_AS_WINDOWS_1252 = "fluxsched.windows-1252"
-
-
-def _as_windows_1252(fault: UnicodeError) -> tuple[str, int]:
-    assert isinstance(fault, UnicodeDecodeError)
-    return bytes(fault.object[fault.start : fault.end]).decode("cp1252", "replace"), fault.end
-
-
-codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)
+_SAMPLE = 2**20
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_UTF_8 = ("ascii", "utf_8")
 
 
 class _Stream(io.RawIOBase):
@@ -39,8 +28,12 @@ class _Stream(io.RawIOBase):
     def __init__(self, inner: io.BufferedIOBase | BinaryIO, name: str, owned: list[Any]) -> None:
         self._inner, self._name, self._owned = inner, name, owned
         self.head = b""
-        while len(self.head) < 8 and (more := self._take(8 - len(self.head))):
+        self.look_ahead(8)
+
+    def look_ahead(self, size: int) -> bytes:
+        while len(self.head) < size and (more := self._take(size - len(self.head))):
             self.head += more
+        return self.head
 
     def _take(self, size: int) -> bytes:
         try:
@@ -96,26 +89,28 @@ def _unpacked(source: Path | BinaryIO) -> _Stream:
     return stream
 
 
-def _encoding(head: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if head.startswith(marks):
-            return encoding
-    if len(head) >= 2 and 0 not in head[::2] and not any(head[1::2]):
-        return "utf-16-le"
-    if len(head) >= 2 and 0 not in head[1::2] and not any(head[::2]):
-        return "utf-16-be"
-    return "utf-8-sig"
+def _encoding(sample: bytes) -> str:
+    from charset_normalizer import from_bytes  # slow to import, and most commands read no file
+
+    if len(sample) == _SAMPLE:  # so that it does not end within a character
+        sample = sample[
+            : next((end for end in range(_SAMPLE, 0, -4) if sample[end - 4 : end].isascii()), _SAMPLE)
+        ]
+    # Tables and code look messy to it. At the usual threshold it takes some of them for UTF-16.
+    best = from_bytes(
+        sample, steps=1, chunk_size=128, threshold=0.1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    return best.encoding if best and best.encoding not in _UTF_8 else "utf_8_sig"
 
 
 def open_text(source: Path | BinaryIO) -> TextIO:
     """A stream of text whose lines end in a line feed. Closing it leaves a stream that was passed in open.
 
-    Gzip, byte order marks and UTF-16 are told by content. Bytes that are not UTF-8 are read as Windows-1252.
+    Gzip is told by content, and the encoding by the first MiB. Later bytes that do not suit it become U+FFFD.
     """
     stream = _unpacked(source)
-    encoding = _encoding(stream.head)
-    errors = _AS_WINDOWS_1252 if encoding == "utf-8-sig" else "replace"
-    return io.TextIOWrapper(cast(BinaryIO, io.BufferedReader(stream, _BLOCK)), encoding, errors)
+    encoding = _encoding(stream.look_ahead(_SAMPLE))
+    return io.TextIOWrapper(cast(BinaryIO, io.BufferedReader(stream, _BLOCK)), encoding, "replace")
 
 
 def read_text(source: Path | BinaryIO, limit: int = MAX_TEXT) -> str:

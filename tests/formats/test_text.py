@@ -5,6 +5,7 @@ import pytest
 
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.text import open_text, read_bytes, read_text
+from tests.importers import samples
 
 TEXT = "name,city\nJosé,Zürich\n"
 
@@ -18,6 +19,40 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending, 
     path = tmp_path / "file"
     path.write_bytes(pack(TEXT.replace("\n", ending).encode(encoding)))
     assert read_text(path) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "JobID|JobIDRaw|User|AllocCPUS|AllocTRES|JobName\n" + "1|1|ann|4|cpu=4,gres/gpu=1|café\n" * 9,
+        '[[nodes]]\nhosts = "n[0-3]"\ncores\u00a0= 8  # \u201cfat\u201d\n',
+        '<?xml version="1.0" encoding="UTF-8"?>\n<topology><info value="Zürich"/></topology>\n',
+        samples.MATRIX,
+        "#" * 71 + "\nJobID|AllocCPUS|AllocTRES|ReqTRES|NNodes|ReqCPUS\n1|2|cpu=1|cpu=1|1|1\n",
+    ],
+    ids=["sacct", "toml", "xml", "matrix", "banner"],
+)
+def test_tables_and_code_are_read_as_they_were_written(text, encoding):
+    assert read_text(io.BytesIO(text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize("stray", [b"\xe9", b"\x81\xff"])
+def test_a_stray_byte_spoils_no_more_than_the_accented_letters(stray):
+    lines = read_text(io.BytesIO(b"id,user,cores\n1,Jos\xc3\xa9,4\n2,Ren" + stray + b",8\n")).splitlines()
+    assert [line.split(",")[::2] for line in lines] == [["id", "cores"], ["1", "4"], ["2", "8"]]
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("utf-8", "José"), ("cp1252", "Jos\ufffd")])
+def test_a_long_file_is_judged_by_its_start_and_read_to_its_end(encoding, name):
+    text = "1,ann\n" * 200_000 + "2,José\n3,bob\n"
+    assert read_text(io.BytesIO(text.encode(encoding))).splitlines()[-2:] == [f"2,{name}", "3,bob"]
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_a_character_across_the_end_of_the_sample_does_not_mislead(shift):
+    text = "1,ann\n" * 170_000 + "x" * shift + "訓練" * 20_000
+    assert read_text(io.BytesIO(text.encode())) == text
 
 
 def test_a_stream_that_was_passed_in_stays_open():
