@@ -61,6 +61,12 @@ def resident_mb(pid: int) -> float:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096 / 1e6
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def in_instance(module: str, arguments: list[str], nodes: int, cores: int, gpus: int) -> dict[str, float]:
     """Run `python -m module --inside ...` on a pretended machine, and return the JSON line that it prints."""
     settings = {

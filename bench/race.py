@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
-from bench.broker import become_the_job_manager, in_instance, resident_mb, session_members
+from bench.broker import become_the_job_manager, cpu_seconds, in_instance, resident_mb, session_members
 from bench.scripted import ScriptedManager
 from bench.workloads import CORES, GPUS, Wish, mixed, whole_nodes
 
@@ -110,14 +110,21 @@ def _inside(workload: str, scheduler: str, seconds: str) -> None:
     race = _Race(MACHINES[workload][0], float(seconds))
     before = {pid: resident_mb(pid) for pid in session_members(os.getsid(0))}
     began = time.monotonic()
-    subprocess.Popen(SCHEDULERS[scheduler][workload == "deep"], shell=True, stdout=sys.stderr)
+    started = subprocess.Popen(SCHEDULERS[scheduler][workload == "deep"], shell=True, stdout=sys.stderr)
     while not race.manager.ready:
         race.step()
     figures = {"start_s": time.monotonic() - began}
     time.sleep(0.3)  # for `flux module load` to exit
     grown = (resident_mb(pid) - before.get(pid, 0) for pid in session_members(os.getsid(0)))
     figures["start_mb"] = sum(max(0, each) for each in grown)
-    print(json.dumps((figures if workload == "mixed" else {}) | getattr(race, workload)()), flush=True)
+    costs = {"broker_us": int(subprocess.check_output(["flux", "getattr", "broker.pid"])), "manager_us": os.getpid()}
+    if started.poll() is None:  # Flux's own schedulers are threads of the broker
+        costs["scheduler_us"] = started.pid
+    used = {name: cpu_seconds(pid) for name, pid in costs.items()}
+    found = getattr(race, workload)()
+    if workload != "deep":  # CPU time for each job
+        found |= {name: 1e6 * (cpu_seconds(pid) - used[name]) / len(race.wishes) for name, pid in costs.items()}
+    print(json.dumps((figures if workload == "mixed" else {}) | found), flush=True)
 
 
 def _has_fluxion() -> bool:
