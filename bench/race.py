@@ -117,13 +117,18 @@ def _inside(workload: str, scheduler: str, seconds: str) -> None:
     time.sleep(0.3)  # for `flux module load` to exit
     grown = (resident_mb(pid) - before.get(pid, 0) for pid in session_members(os.getsid(0)))
     figures["start_mb"] = sum(max(0, each) for each in grown)
-    costs = {"broker_us": int(subprocess.check_output(["flux", "getattr", "broker.pid"])), "manager_us": os.getpid()}
+    costs = {
+        "broker_us": int(subprocess.check_output(["flux", "getattr", "broker.pid"])),
+        "manager_us": os.getpid(),
+    }
     if started.poll() is None:  # Flux's own schedulers are threads of the broker
         costs["scheduler_us"] = started.pid
     used = {name: cpu_seconds(pid) for name, pid in costs.items()}
     found = getattr(race, workload)()
     if workload != "deep":  # CPU time for each job
-        found |= {name: 1e6 * (cpu_seconds(pid) - used[name]) / len(race.wishes) for name, pid in costs.items()}
+        found |= {
+            name: 1e6 * (cpu_seconds(pid) - used[name]) / len(race.wishes) for name, pid in costs.items()
+        }
     print(json.dumps((figures if workload == "mixed" else {}) | found), flush=True)
 
 

@@ -25,7 +25,7 @@ _SCHEME = "local://"
 _SYSTEM_SOCKET = "/run/flux/local"
 LAST_TAG = 2**31 - 1  # of the conversation; the higher ones are for `ask` and `stream`
 _GREETING_PATIENCE = 10.0
-_MOST_UNREAD = 4096  # messages; beyond it the socket is left to fill, and the broker queues
+_MOST_UNREAD = 2**22  # bytes; beyond it the socket is left to fill, and the broker queues
 
 
 class Refusal(FluxschedError):
@@ -84,6 +84,7 @@ class Broker(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._frames = FrameReader()
         self._unread: list[Message] = []
+        self._unread_size = 0
         self._arrived = asyncio.Event()
         self._lost = ""
         self._tags = chain.from_iterable(repeat(range(LAST_TAG + 1, 2**32)))
@@ -148,8 +149,9 @@ class Broker(asyncio.Protocol):
         messages, self._unread = self._unread, []
         if not messages:
             raise LinkLost(self._lost)
-        if len(messages) > _MOST_UNREAD and self._transport:
+        if self._unread_size > _MOST_UNREAD and self._transport:
             self._transport.resume_reading()
+        self._unread_size = 0
         return messages
 
     def close(self) -> None:
@@ -200,5 +202,6 @@ class Broker(asyncio.Protocol):
                 self._unread.append(message)
         if self._unread:
             self._arrived.set()
-            if len(self._unread) > _MOST_UNREAD:
+            self._unread_size += len(data)
+            if self._unread_size > _MOST_UNREAD:
                 self._transport.pause_reading()

@@ -5,6 +5,7 @@ properties bear on jobs. Unlike Fluxion's, these marks outlast a restart.
 """
 
 import errno
+import re
 from collections.abc import Callable
 from typing import Annotated, Literal
 
@@ -15,6 +16,7 @@ from fluxsched.core import Core, Event, events, union
 from fluxsched.fluxion.site import Site
 from fluxsched.formats.constraint import check_property_name
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
+from fluxsched.formats.idset import bits
 from fluxsched.formats.scheduling import SchedulingKey
 from fluxsched.formats.topology import Device
 from fluxsched.protocol.decoding import reader
@@ -89,15 +91,13 @@ class Marks:
         cluster = self._core.cluster
         if path == _ROOT:
             return cluster.ranks, []
-        host, _, part = path.removeprefix(_ROOT + "/").partition("/")
-        ranks = cluster.hosts.ranks(host) if host.replace("-", "").replace(".", "").isalnum() else BitMap()
-        if not ranks or not part:
+        if not (inside := re.fullmatch(rf"{_ROOT}/([\w.-]+)(?:/(.+))?", path, re.ASCII)):
+            return None
+        ranks, part = cluster.hosts.ranks(inside[1]), inside[2]
+        if not part:
             return (ranks, []) if ranks else None
-        gpu = part.removeprefix("gpu")
-        known = gpu.isascii() and gpu.isdigit() and len(gpu) < 6
-        devices = [
-            Device("gpu", gpu, rank) for rank in ranks if known and cluster.type_of[rank].gpus >> int(gpu) & 1
-        ]
+        gpus = [(rank, str(gpu)) for rank in ranks for gpu in bits(cluster.type_of[rank].gpu_ids)]
+        devices = [Device("gpu", gpu, rank) for rank, gpu in gpus if part == f"gpu{gpu}"]
         return (BitMap(), devices) if devices else None
 
     def _set_status(self, payload: bytes | None) -> None:

@@ -42,11 +42,18 @@ from fluxsched.protocol.services import Taken, register
 from fluxsched.protocol.signals import Signals
 from fluxsched.protocol.standing import check_standing
 
-_REQUESTS_A_TURN = 512
+_WORK_A_TURN = 512  # small requests
+_BYTES_A_REQUEST = (
+    2**14
+)  # a larger one counts as several, so that neither a turn nor the backlog grows with it
 
 _read_ready = reader(ReadyResponse)
 
 log = structlog.get_logger()
+
+
+def _weight(request: Message) -> int:
+    return 1 + len(request.payload or b"") // _BYTES_A_REQUEST
 
 
 class ShutDown(Exception):
@@ -82,6 +89,7 @@ class Conversation:
         self.wake_at = inf
         self._now = 0.0
         self._backlog: deque[Message] = deque()
+        self._backlog_weight = 0
         self._hold = Hold()
         self._restored = False
         if broker:
@@ -91,8 +99,8 @@ class Conversation:
 
     @property
     def backlog(self) -> int:
-        """The requests that only wait for their turn, and not for a message that is still to be read."""
-        return len(self._backlog) if self._restored and not self._requests.postponed else 0
+        """The weight of the requests that only wait for their turn, not for a message still to be read."""
+        return self._backlog_weight if self._restored and not self._requests.postponed else 0
 
     @property
     def unreadable_jobs(self) -> int:
@@ -108,6 +116,7 @@ class Conversation:
         for message in messages:
             if message.type == REQUEST:
                 self._backlog.append(message)
+                self._backlog_weight += _weight(message)
                 continue
             try:
                 if message.type == RESPONSE and not self._rpc.responded(message):
@@ -193,11 +202,12 @@ class Conversation:
         requests, backlog = self._requests, self._backlog
         if requests.priorities:
             requests.prioritize_some(now)
-        elif not requests.postponed:
-            for _ in range(min(len(backlog), _REQUESTS_A_TURN)):
-                requests.handle(backlog.popleft(), now)
-                if requests.priorities or requests.postponed:
-                    break
+        else:
+            rest = self._backlog_weight - _WORK_A_TURN
+            while backlog and self._backlog_weight > rest and not (requests.priorities or requests.postponed):
+                message = backlog.popleft()
+                self._backlog_weight -= _weight(message)
+                requests.handle(message, now)
         self.wake_at = inf
         if self._hold.holds(now):
             self.wake_at = self._hold.until

@@ -1,7 +1,7 @@
 """The replies to `sched.alloc`. Beside a broker, a grant goes out only once its R is in the KVS."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
@@ -24,6 +24,7 @@ from fluxsched.protocol.r_writer import write_r
 from fluxsched.protocol.rpc import Rpc
 
 _TOPIC = "sched.alloc"
+_LARGE_COMMIT = 512  # grants
 _CLEARED = Annotations(SchedNotes(None, None))
 _encode = msgspec.json.Encoder().encode
 
@@ -51,6 +52,7 @@ class Replies:
         self._usual: _Address | None = None
         self._unusual: dict[int, _Address] = {}  # nearly every alloc comes the same way, so few are kept
         self._annotated: set[int] = set()
+        self._commits: deque[Commit] = deque()  # the first is with the KVS
         self.committing: dict[int, bool] = {}  # whether a cancel has come for each meanwhile
 
     def expect(self, job: int, alloc: Message) -> None:
@@ -93,7 +95,24 @@ class Replies:
             return
         for each in grants:
             self.committing[each.id] = False
-        self._rpc.call("kvs.commit", kvs.commit(written), partial(self._committed, commit))
+        if len(self._commits) > 1 and len(self._commits[-1].grants) < _LARGE_COMMIT:
+            self._commits[-1].grants += grants
+            self._commits[-1].written += written
+        else:
+            self._commits.append(commit)
+            if len(self._commits) == 1:
+                self._store()
+
+    def _store(self) -> None:
+        """The KVS works on one commit at a time and each has its cost, so later grants gather meanwhile."""
+        self._rpc.call("kvs.commit", kvs.commit(self._commits[0].written), self._stored)
+
+    def _stored(self, response: Message) -> None:
+        assert self._committed
+        commit = self._commits.popleft()
+        if self._commits:
+            self._store()
+        self._committed(commit, response)
 
     def retract(self, jobs: Iterable[int]) -> None:
         """A job manager that restarts takes a waiting job's R for a grant, and balks at the real one."""

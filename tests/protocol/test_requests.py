@@ -1,5 +1,6 @@
 import errno
 import json
+import tracemalloc
 
 import pytest
 
@@ -8,6 +9,36 @@ from fluxsched.protocol.message import EVENT, NO_RESPONSE, RESPONSE, Message
 from tests.protocol.scripted import CANCEL, DENY, GRANT, GUEST, cores, jobspec, nodes, ranks_of, resource_set
 
 GANG = {"sched": {"gang": {"name": "g", "min": 2}}}
+
+
+def test_grants_that_are_decided_during_a_commit_share_the_next(flux):
+    commits, jobs = flux.withhold("kvs.commit"), []
+    for _ in range(5):
+        jobs.append(flux.waiting(cores(1)))
+    flux.cancel(jobs[2])
+    assert len(commits) == 1
+    flux.release("kvs.commit")
+    flux.settle()
+    assert [len(each["ops"]) for each in flux.requests("kvs.commit")] == [1, 4]
+    assert {job.verdict for job in jobs} == {GRANT}
+
+
+def test_large_requests_are_taken_a_few_at_a_time_and_leave_nothing_behind(talk):
+    tracemalloc.start()
+    try:
+        for number in range(40):
+            spec = jobspec(cores(1), environment={"PAD": f"{number:2}" * 2**19})
+            talk.tell("sched.alloc", {"id": 100 + number, "priority": 1, "userid": 0, "jobspec": spec})
+        talk.conversation.receive(talk.outbox, talk.now)
+        talk.outbox.clear()
+        turns = 0
+        while talk.conversation.backlog:
+            talk.conversation.turn(talk.now)
+            turns += 1
+        assert turns >= 5 and talk.core.waiting.size == 24
+        assert tracemalloc.get_traced_memory()[0] < 3 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_batch_is_one_commit_and_its_grants_wait_for_it(flux):
