@@ -34,6 +34,10 @@ def invisible_cause(fault: Exception, text: str) -> str:
         if found := at if at and at in f"\t{_LOOKALIKES}" else first_invisible(at + near):
             line = text.count("\n", 0, start) + 1
             return f"; line {line} has {character_name(found)}: type it again as plain text"
+        above = text[max(0, start - 200) : start].rstrip("\n").rpartition("\n")[2]
+        # YAML takes `key:` and such a space for text, and stops only at the next line.
+        if found := first_invisible(above.partition("#")[0].partition(":")[2][:1]):
+            return f"; the line above has {character_name(found)}: type it again as plain text"
     return ""
 
 

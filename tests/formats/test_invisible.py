@@ -28,6 +28,7 @@ def fast_yaml(text):
         (yaml.safe_load, "a:\n\tb: 1", "line 2 has a tab"),
         (fast_yaml, "a:\n\tb: 1", "line 2 has a tab"),
         (fast_yaml, "a: 1\nb:\u00a02\nc: 3", "line 2 has a no-break space"),
+        (fast_yaml, "- a:\u00a01\n  b: 2", "the line above has a no-break space"),
         (fast_yaml, "a: 1\nb: \x07", "line 2 has a control character (U+0007)"),
         (msgspec.json.Decoder(Strict).decode, '{"cores\u00a0": 1}', "that has a no-break space"),
     ],
@@ -47,4 +48,5 @@ def test_one_that_is_not_at_the_fault_is_not_blamed():
 
 def test_a_quoted_value_names_it_too():
     assert quoted("n\u200b1") == r"'n\u200b1' with a zero width space (U+200B)"
+    assert "zero width space" in quoted("n\u200b1".encode().decode("cp1252"))
     assert quoted("né 1") == "'né 1'"

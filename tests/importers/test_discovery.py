@@ -81,10 +81,11 @@ def test_rocm_smi_names_no_cores_so_there_is_one_for_each_gpu(saved):
         samples.MATRIX + samples.QUERY,
         "name, memory.total [MiB]\n" + "NVIDIA H100 PCIe, 81559 MiB\n" * 3,
         "".join(f"GPU {n}: NVIDIA H100 PCIe (UUID: GPU-{n})\n" for n in range(3)),
+        "".join(f"GPU\u00a0{n}: NVIDIA H100 PCIe\u200b (UUID: GPU-{n})\n" for n in range(3)),
         "Attached GPUs : 3\n" + "GPU 00000000:01:00.0\n    Product Name      : NVIDIA H100 PCIe\n" * 3,
         f"<nvidia_smi_log>{'<gpu><product_name>NVIDIA H100 PCIe</product_name></gpu>' * 3}</nvidia_smi_log>",
     ],
-    ids=["csv", "noheader", "then matrix", "after matrix", "no index", "-L", "-q", "-q -x"],
+    ids=["csv", "noheader", "then matrix", "after matrix", "no index", "-L", "pasted", "-q", "-q -x"],
 )
 def test_nvidia_smi_queries(saved, text):
     resources = discover(saved(text))

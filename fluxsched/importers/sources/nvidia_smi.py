@@ -1,6 +1,7 @@
 """nvidia-smi's output: `--query-gpu` as CSV, `-q` as text or XML, `-L` and `topo -m`, alone or joined."""
 
 import re
+import unicodedata
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
@@ -14,7 +15,8 @@ from fluxsched.importers.sources.numbers import cpu_list, optional, whole
 
 MAX_LINES = 100_000
 
-_ESCAPES = re.compile(r"\x1b?\[[0-9]{1,2}m")  # the matrix's heading is underlined, even in a pipe
+# The matrix's heading is underlined, even in a pipe.
+_UNSEEN = re.compile(r"\x1b?\[[0-9]{1,2}m|[\u200b-\u200f\u2060\ufeff]")
 _GPU = re.compile(r"GPU([0-9]{1,6})")
 _LISTED = re.compile(r"GPU ([0-9]{1,6}): (.{1,200}?) \(UUID: ([^)]*).*")
 _INSTANCE = re.compile(r"MIG (\S{1,40})\s+Device\s+[0-9]+: \(UUID: ([^)]*).*")
@@ -30,7 +32,8 @@ _ONE_NVLINK = 25_000  # MB/s
 def read_nvidia_smi(text: str) -> Node:
     if text.count("\n") > MAX_LINES:
         raise FormatError(f"it has more than {MAX_LINES:,} lines")
-    lines = [line.strip() for line in _ESCAPES.sub("", text).splitlines() if line.strip()]
+    text = _UNSEEN.sub("", unicodedata.normalize("NFKC", text))  # as it may be pasted from a web page
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     gpus = Gpus()
     node = Node(gpus={"nvidia": gpus})
     _read_report(lines, gpus)
