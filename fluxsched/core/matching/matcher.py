@@ -1,5 +1,6 @@
 """The one matcher, with three answers: placements, "does not fit", or "unknown"."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from itertools import combinations
@@ -7,11 +8,21 @@ from itertools import combinations
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.matching.need import AnyNeed, GroupedNeed, Need, leaves, size_of
+from fluxsched.core.matching.drawing import place_drawing
+from fluxsched.core.matching.need import (
+    AnyNeed,
+    CountNeed,
+    GroupedNeed,
+    Need,
+    leaves,
+    pooled_of,
+    size_of,
+    units_on,
+)
 from fluxsched.core.matching.packing import place
 from fluxsched.core.matching.search import Budget, OutOfSteps, search
-from fluxsched.core.model.parts import plain_unit
-from fluxsched.core.model.placement import Placement
+from fluxsched.core.model.parts import Piece, Wanted
+from fluxsched.core.model.placement import Placement, only_pooled
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.resources.topology_level import TopologyLevel
 
@@ -36,11 +47,13 @@ def match(
 ) -> Answer:
     """A placement for each need, all at once, `within` one group if given. The view is left as it was."""
     if within:
+        if _short_of_pooled(needs, view):
+            return Misfit.NO
         fits = _in_groups(needs, within, 1, view, allowed, budget)
         return fits if isinstance(fits, Misfit) else fits[0]
     answer = _anywhere(needs, view, allowed, budget)
     if (
-        len(needs) > 1
+        len(needs) > 1 + isinstance(needs[-1], CountNeed)
         and not isinstance(answer, Misfit)
         and not any(need.spread for need, _ in leaves(needs))
     ):
@@ -57,22 +70,32 @@ def match(
 
 def _one(need: AnyNeed, view: FreeIndex, allowed: BitMap, budget: Budget) -> Placement | Misfit:
     if isinstance(need, Need):
-        return place(need, view, allowed & need.eligible) or Misfit.NO
+        return (place_drawing if need.drawn else place)(need, view, allowed & need.eligible) or Misfit.NO
+    if isinstance(need, CountNeed):
+        pooled, units = view.draw(need.wanted, None, 1)
+        return only_pooled(pooled) if units else Misfit.NO
     fits = _in_groups(need.needs, need.level, need.count, view, allowed, budget)
     return fits if isinstance(fits, Misfit) else view.cluster.join(each for fit in fits for each in fit)
 
 
+def _short_of_pooled(needs: Sequence[AnyNeed], view: FreeIndex) -> bool:
+    wanted: Counter[str] = Counter()
+    for name, amount in pooled_of(needs) if view.cluster.pools.level_of else ():
+        wanted[name] += amount
+    return any(amount > view.free_in_pools(name) for name, amount in wanted.items())
+
+
 def _hardest_first(need: AnyNeed) -> tuple[int, ...]:
-    if isinstance(need, GroupedNeed):
-        return (-1,)
+    if not isinstance(need, Need):
+        return (-2,) if isinstance(need, CountNeed) else (-1,)
     unit = need.unit
     return (
         need.roomy,
         len(need.eligible),
         not need.whole,
         not unit.structured,
-        -unit.gpus,
-        -unit.cores,
+        -unit.gpus * need.gpu_share,
+        -unit.thousandths_of_cores,
         -unit.memory,
     )
 
@@ -81,6 +104,8 @@ def _anywhere(needs: Sequence[AnyNeed], view: FreeIndex, allowed: BitMap, budget
     if len(needs) == 1:
         only = _one(needs[0], view, allowed, budget)
         return only if isinstance(only, Misfit) else [only]
+    if _short_of_pooled(needs, view):
+        return Misfit.NO
     order = sorted(range(len(needs)), key=lambda index: _hardest_first(needs[index]))
     placed: dict[int, Placement] = {}
     for index in order:
@@ -91,8 +116,8 @@ def _anywhere(needs: Sequence[AnyNeed], view: FreeIndex, allowed: BitMap, budget
     for placement in placed.values():
         view.give(placement)
     if len(placed) < len(needs):
-        untried = [needs[index] for index in order[len(placed) :]]
-        if any(_one(need, view, allowed, budget) is Misfit.NO for need in untried):
+        untried = dict.fromkeys(needs[index] for index in order[len(placed) :])
+        if _greed_is_exact(needs) or any(_one(need, view, allowed, budget) is Misfit.NO for need in untried):
             return Misfit.NO
         if isinstance(found := _exactly([needs[index] for index in order], view, allowed, budget), Misfit):
             return found
@@ -100,10 +125,25 @@ def _anywhere(needs: Sequence[AnyNeed], view: FreeIndex, allowed: BitMap, budget
     return [placed[index] for index in range(len(needs))]
 
 
+def _greed_is_exact(needs: Sequence[AnyNeed]) -> bool:
+    """Whether they are copies of one need that no order or choice could place more often."""
+    need, *others = dict.fromkeys(each for each in needs if not isinstance(each, CountNeed))
+    if others or not isinstance(need, Need):
+        return False
+    unit = need.unit
+    several_ids = (unit.shares_gpus and unit.gpus > 1) or (unit.core_share and unit.cores > 1)
+    return (need.whole and not need.drawn) or (need.count == 1 and not (unit.structured or several_ids))
+
+
 def _exactly(needs: Sequence[AnyNeed], view: FreeIndex, allowed: BitMap, budget: Budget) -> Answer:
-    size = size_of(needs)
-    nodes, cores, gpus = view.cluster.totals(view.available(Placement(allowed, {})))
-    if size.whole > nodes or size.cores > cores or size.gpus > gpus:
+    size, cluster = size_of(needs), view.cluster
+    free = view.available(Placement(allowed, {}))
+    has, wanted = cluster.amounts(free), size.amounts
+    if size.whole > len(free.whole):
+        return Misfit.NO
+    if not size.whole and (wanted.millicores > has.millicores or wanted.milligpus > has.milligpus):
+        return Misfit.NO
+    if size.cores > (totals := cluster.totals(free)).cores or size.gpus > totals.gpus:
         return Misfit.NO
     misfit = Misfit.NO
     try:
@@ -111,12 +151,11 @@ def _exactly(needs: Sequence[AnyNeed], view: FreeIndex, allowed: BitMap, budget:
             budget.spend(len(sited))
             plain = [need for _, need in sited]
             if found := search(plain, view, allowed, budget):
-                parts: list[list[Placement]] = [[] for _ in needs]
-                for (at, _), placement in zip(sited, found, strict=True):
-                    parts[at].append(placement)
-                return [view.cluster.join(each) for each in parts]
+                if fit := _with_pooled(needs, sited, found, view):
+                    return fit
+                misfit = Misfit.UNKNOWN
             # Named domains are cut greedily, so only a failure without them is a proof.
-            if any(need.unit.structured for need in plain) and search(
+            elif any(need.unit.structured for need in plain) and search(
                 [*map(_relaxed, plain)], view, allowed, budget
             ):
                 misfit = Misfit.UNKNOWN
@@ -125,8 +164,39 @@ def _exactly(needs: Sequence[AnyNeed], view: FreeIndex, allowed: BitMap, budget:
     return misfit
 
 
+def _with_pooled(
+    needs: Sequence[AnyNeed], sited: list[tuple[int, Need]], found: Fit, view: FreeIndex
+) -> Fit | None:
+    """The search knows only nodes, so what the needs draw from pools is added to what it found."""
+    parts: list[list[Placement]] = [[] for _ in needs]
+    draws: list[tuple[int, Wanted, int | None]] = []
+    for (at, need), placement in zip(sited, found, strict=True):
+        parts[at].append(placement)
+        if need.drawn:
+            ranks = [rank for rank, units in units_on(need, placement, view.cluster) for _ in range(units)]
+            draws += [(at, need.drawn, rank) for rank in ranks[: need.drawers]]
+    for at, each in enumerate(needs):
+        inner = each.needs * each.count if isinstance(each, GroupedNeed) else [each]
+        draws += [(at, need.wanted, None) for need in inner if isinstance(need, CountNeed)]
+    taken = []
+    for at, wanted, rank in draws:
+        pooled, units = view.draw(wanted, rank, 1)
+        if not units:
+            break
+        view.take(placement := only_pooled(pooled))
+        taken.append(placement)
+        parts[at].append(placement)
+    for placement in taken:
+        view.give(placement)
+    return [view.cluster.join(each) for each in parts] if len(taken) == len(draws) else None
+
+
 def _relaxed(need: Need) -> Need:
-    return need if need.whole else replace(need, unit=plain_unit(*need.least))
+    if need.whole or not need.unit.structured:
+        return need
+    cores, gpus, _ = need.least
+    unit = replace(need.unit, pieces=(Piece(1, cores, gpus),), cores=cores, gpus=gpus, structured=False)
+    return replace(need, unit=unit)
 
 
 def _sitings(needs: Sequence[AnyNeed], allowed: BitMap) -> Iterator[list[tuple[int, Need]]]:
@@ -144,7 +214,7 @@ def _sitings(needs: Sequence[AnyNeed], allowed: BitMap) -> Iterator[list[tuple[i
             return
         (at, need), level = rest[0], rest[0][1].level
         inner = [each for each in need.needs if isinstance(each, Need)]
-        if len(inner) < len(need.needs):
+        if any(isinstance(each, GroupedNeed) for each in need.needs):
             raise OutOfSteps
         for groups in combinations(level.touched(allowed & level.grouped & need.eligible), need.count):
             confined = [
@@ -183,11 +253,17 @@ def _in_groups(
     rooms.sort(key=lambda room: room[:3])
     fits = []
     misfit = Misfit.NO
+    drawn: list[Placement] = []  # groups may share a pool
     for *_, group in rooms if tries < 0 else rooms[:tries]:
         if not isinstance(answer := _anywhere(needs, view, group, budget), Misfit):
             fits.append(answer)
             if len(fits) == count:
-                return fits
+                break
+            for placement in (each for each in answer if each.pooled):
+                drawn.append(only_pooled(placement.pooled))
+                view.take(drawn[-1])
         elif answer is Misfit.UNKNOWN:
             misfit = answer
-    return misfit
+    for placement in drawn:
+        view.give(placement)
+    return fits if len(fits) == count else misfit

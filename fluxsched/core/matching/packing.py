@@ -7,6 +7,7 @@ from pyroaring import BitMap
 
 from fluxsched.core.matching.need import Need
 from fluxsched.core.model.placement import NO_RANKS, NodeShare, Placement
+from fluxsched.core.resources.arithmetic import without
 from fluxsched.core.resources.cluster import Cluster
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.resources.topology_level import TopologyLevel, compact, first
@@ -19,9 +20,44 @@ _MOST_GROUPS = 64
 
 
 def place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
-    """`allowed` is a subset of the need's eligible nodes."""
+    """`allowed` is a subset of the need's eligible nodes. What the need draws from pools is left out."""
     if need.spread:
         return _spread(need, need.spread, view, allowed)
+    if not (view.drains.shares and minds_drains(need, view, allowed)):
+        return _place(need, view, allowed)
+    if found := _place(need, view, allowed - view.drains.ranks):  # nodes with a fault go last
+        return found
+    if need.whole:
+        ready = serviceable(need, view.cluster, view.idle & allowed)
+        impaired = first(ready & view.drains.ranks, need.count - len(sound := ready - view.drains.ranks))
+        return (
+            Placement(sound, {rank: view.usable(rank) for rank in impaired})
+            if len(ready) >= need.count
+            else None
+        )
+    with view.without_drained(allowed):
+        return _place(need, view, allowed)
+
+
+def minds_drains(need: Need, view: FreeIndex, allowed: BitMap) -> bool:
+    """Whether it could be given a drained device on these nodes."""
+    unit = need.unit
+    return bool(need.whole or unit.gpus or unit.structured or not unit.plain) and allowed.intersect(
+        view.drains.ranks
+    )
+
+
+def serviceable(need: Need, cluster: Cluster, allowed: BitMap) -> BitMap:
+    """For whole nodes: without those that have too little left in service."""
+    type_of, drained = cluster.type_of, cluster.drains.shares
+    return allowed - BitMap(
+        rank
+        for rank in allowed & cluster.drains.ranks
+        if not type_of[rank].capacity(without(type_of[rank].full, drained[rank]), need.unit, 1)
+    )
+
+
+def _place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
     cluster = view.cluster
     if need.whole:
         idle = view.idle & allowed
@@ -35,16 +71,26 @@ def place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
 
 def capacity(need: Need, view: FreeIndex, allowed: BitMap) -> int:
     """How many of the need's units fit, up to its count."""
-    if need.whole:
-        return min(need.count, view.idle.intersection_cardinality(allowed))
     cluster, unit = view.cluster, need.unit
     total = 0
+    if view.drains.shares and minds_drains(need, view, allowed):
+        impaired, allowed = allowed & view.drains.ranks, allowed - view.drains.ranks
+        impaired = impaired & view.idle if need.whole else impaired & view.idle | impaired & view.open
+        total = sum(view.room(rank, unit, 1 if need.whole else need.per_node) for rank in impaired)
+    if need.whole:
+        return min(need.count, total + view.idle.intersection_cardinality(allowed))
+    idle = view.idle & allowed if len(cluster.node_types) > 1 else None
     for node_type in cluster.node_types:
-        ranks = allowed & node_type.ranks if len(cluster.node_types) > 1 else allowed
-        if idle := view.idle.intersection_cardinality(ranks):
-            total += idle * node_type.capacity(node_type.full, unit, need.per_node)
+        if nodes := (
+            view.idle.intersection_cardinality(allowed)
+            if idle is None
+            else idle.intersection_cardinality(node_type.ranks)
+        ):
+            total += nodes * node_type.capacity(node_type.full, unit, need.per_node)
+            if total >= need.count:
+                return need.count
     if total < need.count:
-        for rank in view.tightest(unit.cores, unit.gpus, allowed):
+        for rank in view.holding(unit, 1, allowed):
             total += cluster.type_of[rank].capacity(view.partial[rank], unit, need.per_node)
             if total >= need.count:
                 break
@@ -82,12 +128,12 @@ class _Filling:
         unit, per_node, view = self.need.unit, self.need.per_node, self.view
         type_of = view.cluster.type_of
         local = patience > 0
-        for rank in view.tightest(unit.cores * least, unit.gpus * least, allowed):
+        for rank in view.holding(unit, least, allowed):
             had = self.units_on.get(rank, 0)
             most = self.left + had
-            cores, gpus, units = type_of[rank].carve(view.partial[rank], unit, min(most, per_node), local)
+            share, units = type_of[rank].cut(view.partial[rank], unit, min(most, per_node), local)
             if units >= least and units > had:
-                self.shares[rank] = (cores, gpus, units * unit.memory)
+                self.shares[rank] = share
                 self.units_on[rank] = units
                 self.left = most - units
                 if not self.left:
@@ -95,25 +141,35 @@ class _Filling:
             elif local and not (patience := patience - 1):
                 return
 
-    def use_idle(self, idle: BitMap) -> None:
+    def use_idle(self, idle: BitMap, least: int = 1) -> None:
+        """Fill the smallest idle nodes that take `least` units."""
         unit, cluster = self.need.unit, self.view.cluster
-        for node_type in cluster.node_types:
+        for node_type in cluster.node_types if idle else ():
             candidates = idle & node_type.ranks if len(cluster.node_types) > 1 else idle
             if not candidates:
                 continue
-            cores, gpus, each = node_type.carve(node_type.full, unit, min(self.left, self.need.per_node))
+            share, each = node_type.cut(node_type.full, unit, min(self.left, self.need.per_node))
+            if each < least:
+                continue
             chosen = compact(cluster.levels, candidates, -(-self.left // each))
             self.left -= len(chosen) * each
-            if self.left < 0:
-                last, units = chosen.max(), each + self.left
-                self.shares[last] = (*node_type.carve(node_type.full, unit, units)[:2], units * unit.memory)
-                chosen, self.left = first(chosen, len(chosen) - 1), 0
-            if not unit.memory and (cores, gpus) == node_type.full[:2]:
+            if self.left < 0 and not unit.alone:
+                self.shares[chosen.max()] = node_type.cut(node_type.full, unit, each + self.left)[0]
+                chosen = first(chosen, len(chosen) - 1)
+            if node_type.is_filled_by(share):
                 self.whole = self.whole | chosen
             else:
-                self.shares.update(dict.fromkeys(chosen, (cores, gpus, each * unit.memory)))
-            if not self.left:
+                self.shares.update(dict.fromkeys(chosen, share))
+            if self.left <= 0:
+                self.left = 0
                 return
+
+    def use_one_node(self, allowed: BitMap, patience: int) -> None:
+        """A job that fits one node is not split over two."""
+        units = self.left
+        self.use_partial(allowed, units, patience)
+        if self.left and units * self.need.unit.cores <= self.view.cluster.most_cores:
+            self.use_idle(self.view.idle & allowed, units)
 
 
 def _fill(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
@@ -124,10 +180,10 @@ def _fill(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
     filling = _Filling(need, view)
     for tier in tiers:
         patience = 0 if cluster.flat else _PATIENCE if view.idle.intersect(tier) else _LAST_PATIENCE
-        if view.partial_cores >= need.unit.cores and not need.roomy:
+        if not need.roomy:
             if 1 < filling.left <= need.per_node:
-                filling.use_partial(tier, filling.left, patience)
-            if filling.left:
+                filling.use_one_node(tier, patience)
+            if filling.left and (view.partial_cores >= need.unit.cores or not need.unit.plain):
                 filling.use_partial(tier, 1, patience)
         if filling.left:
             filling.use_idle(view.idle & tier)
@@ -147,9 +203,9 @@ def _gather(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
         allowed, spills = without_gpus if room == need.count else allowed, 0 < room < need.count
     if need.count <= need.per_node:
         filling = _Filling(need, view)
-        filling.use_partial(allowed, need.count, 0 if cluster.flat else _PATIENCE)
+        filling.use_one_node(allowed, 0 if cluster.flat else _PATIENCE)
         if not filling.left:
-            return Placement(NO_RANKS, filling.shares)
+            return Placement(filling.whole, filling.shares)
     if capacity(need, view, allowed) < need.count:
         return None
     idle = view.idle & allowed
@@ -157,7 +213,7 @@ def _gather(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
     nodes = -(
         -need.count // max(node_type.capacity(node_type.full, unit, need.per_node) for node_type in hosts)
     )
-    tightest = next(view.tightest(unit.cores, unit.gpus, allowed), None)
+    tightest = next(view.holding(unit, 1, allowed), None)
 
     def groups(level: TopologyLevel) -> Iterator[BitMap | None]:
         yield None if tightest is None else level.ranks[level.index_of[tightest]]

@@ -2,27 +2,38 @@
 
 from bisect import bisect_left
 from collections.abc import Container
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from pyroaring import BitMap, FrozenBitMap
 
-from fluxsched.core.matching.denial import explain
+from fluxsched.core.matching.denial import explain, unsatisfiable
 from fluxsched.core.matching.matcher import Answer, Fit, Misfit, match
-from fluxsched.core.matching.need import AnyNeed, Need, Size, level_named, resolve, size_of
-from fluxsched.core.matching.packing import capacity, place
+from fluxsched.core.matching.need import (
+    AnyNeed,
+    CountNeed,
+    Need,
+    Size,
+    level_named,
+    pooled_of,
+    resolve,
+    size_of,
+)
+from fluxsched.core.matching.packing import capacity, place, serviceable
 from fluxsched.core.matching.search import Budget
-from fluxsched.core.model.parts import count_slots, flatten, pinned, ranges
-from fluxsched.core.model.placement import NO_RANKS, Placement
+from fluxsched.core.model.parts import Flattener, count_slots, pinned, ranges
+from fluxsched.core.model.placement import NO_RANKS
 from fluxsched.core.model.unit_count import UNCOUNTED, WHOLE_NODE, UnitCount
 from fluxsched.core.resources.cluster import Cluster, union
+from fluxsched.core.resources.drains import NO_DRAINS, Drains
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.resources.topology_level import TopologyLevel
 from fluxsched.formats.constraint import Constraint
 from fluxsched.formats.count import Count
 from fluxsched.formats.errors import FormatError
-from fluxsched.formats.request import Request, Vertex
+from fluxsched.formats.request import Request, Vertex, walk
 
-_SPARE_SHAPES = 4096
+_SPARE_WEIGHT = 4096
 
 
 class Shape:
@@ -41,6 +52,7 @@ class Shape:
         self.only: Need | None = None  # its one need, where that says all
         self.ranges: list[Count] = []
         self.refusal = ""  # why it can never run
+        self._reach: tuple[object, BitMap] = (None, NO_RANKS)  # and the needs that it was worked out for
 
     def resolve(self) -> None:
         """Tie the shape to the machine as it is now."""
@@ -76,21 +88,33 @@ class Shape:
 
     @property
     def reach(self) -> BitMap:
-        """The nodes whose jobs it competes with."""
-        return self.eligible
+        """The nodes whose jobs it competes with: its own, and those that draw on the same stocks."""
+        if not self.size.counts:
+            return self.eligible
+        if self._reach[0] is not self.needs:
+            sharing = [
+                self.cluster.pools.sharing(name, self.eligible) for name in dict(pooled_of(self.needs))
+            ]
+            self._reach = (self.needs, union([self.eligible, *sharing]) if sharing else self.eligible)
+        return self._reach[1]
 
     def stalled(self, usable: BitMap) -> bool:
         """Whether it must wait for nodes or devices to come back. `usable` is what is up of `reach`."""
-        return len(usable) < len(self.reach) and self.never_fits(usable)
+        drains = self.cluster.drains
+        if len(usable) == len(self.reach) and not (drains.pooled or drains.ranks.intersect(usable)):
+            return False
+        return self.never_fits(usable, drains)
 
     def serviceable(self, allowed: BitMap) -> BitMap:
         """Without the nodes that it would take whole, and that have too many devices drained for it."""
+        if self.only and self.only.whole and self.cluster.drains.shares:
+            return serviceable(self.only, self.cluster, allowed)
         return allowed
 
-    def never_fits(self, ranks: BitMap) -> bool:
+    def never_fits(self, ranks: BitMap, drains: Drains = NO_DRAINS) -> bool:
         """Whether it is proven not to fit on these nodes, even when they are empty."""
         allowed = self.eligible & ranks
-        empty = FreeIndex(self.cluster, allowed)
+        empty = FreeIndex(self.cluster, allowed, drains)
         return not self.fits(empty, allowed) if self.only else self.match(empty, allowed) is Misfit.NO
 
 
@@ -127,38 +151,58 @@ class JobShape(Shape):
             self.within = level_named(cluster, request.within) if request.within else None
             self.needs = self.needs_of(request.resources)
         except FormatError as fault:
-            self.refusal = str(fault)
+            self.refusal = unsatisfiable(str(fault))
             return
         first = self.needs[0]
-        self.only = first if len(self.needs) == 1 and isinstance(first, Need) and not self.within else None
+        alone = len(self.needs) == 1 and not self.within
+        self.only = first if alone and isinstance(first, Need) and not first.drawn else None
         self.eligible = first.eligible if self.only else union(need.eligible for need in self.needs)
         self.size = size_of(self.needs)
         self.unit_count = self._unit_count(self.only) if self.only and not self.ranges else UNCOUNTED
         self.refusal = ""
         if self.never_fits(cluster.present):
-            self.refusal = explain(cluster, self.needs, self.matching, self.within, bool(request.constraint))
+            queue = self.queue if self.scope.among else ""
+            self.refusal = explain(
+                cluster, self.needs, self.matching, self.within, bool(request.constraint), queue
+            )
 
     def _unit_count(self, need: Need) -> UnitCount:
-        cluster = self.cluster
+        cluster, unit = self.cluster, need.unit
+        if cluster.drains.shares and (unit.gpus or not unit.plain):
+            return UNCOUNTED
         if need.whole and len(need.eligible) == len(cluster.present):
             return UnitCount(WHOLE_NODE, need.count)
         anywhere = len(self.matching) == len(cluster.present) and need.per_node >= need.count
-        return (
-            UnitCount(need.unit, need.count)
-            if anywhere and not (need.unit.structured or need.unit.exclusive)
-            else UNCOUNTED
-        )
+        interchangeable = unit.plain and not (unit.structured or unit.exclusive)
+        return UnitCount(unit, need.count) if anywhere and interchangeable else UNCOUNTED
 
     def needs_of(self, resources: tuple[Vertex, ...]) -> list[AnyNeed]:
-        cluster, spread = self.cluster, self.request.spread
+        cluster, request = self.cluster, self.request
         level = None
-        if spread == "true":
+        if request.spread == "true":
             level = cluster.levels[0] if cluster.levels else None
-        elif spread not in ("", "false"):
-            level = level_named(cluster, spread)
-        return [
-            resolve(cluster, part, self.matching, level) for part in flatten(resources, cluster.level_named)
+        elif request.spread not in ("", "false"):
+            level = level_named(cluster, request.spread)
+        flattener = Flattener(
+            request,
+            cluster.level_named,
+            cluster.domain_types,
+            cluster.node_stocks,
+            cluster.pools.level_of,
+            self._gpu_filter(),
+            self.scope.exclusive,
+        )
+        needs: list[AnyNeed] = [
+            resolve(cluster, part, self.matching, level) for part in flattener.flatten(resources)
         ]
+        return [*needs, CountNeed(request.counts)] if request.counts else needs
+
+    def _gpu_filter(self) -> Constraint | None:
+        """Its constraints, if they name a property of single GPUs, such as a MIG profile."""
+        if not (of_gpus := self.cluster.gpu_properties):
+            return None
+        both = Constraint("and", terms=tuple(filter(None, (self.scope.among, self.request.constraint))))
+        return both if any(not of_gpus.isdisjoint(term.values) for term in both.walk()) else None
 
     def match(self, view: FreeIndex, allowed: BitMap) -> Answer:
         if self.only and not self._near:
@@ -177,8 +221,7 @@ class JobShape(Shape):
         answer = match(needs, view, allowed, Budget(self.steps), self.within)
         if isinstance(answer, Misfit):
             return answer
-        joined = self.cluster.join(answer)
-        return [Placement(joined.whole, joined.shares, slots)]
+        return [self.cluster.join(answer).with_slots(slots)]
 
     def match_counts(self, counts: list[int], view: FreeIndex, allowed: BitMap) -> Answer:
         resources = pinned(self.request.resources, iter(counts))
@@ -190,6 +233,8 @@ class JobShape(Shape):
             return fit
         counts = [count.min for count in self.ranges]
         limit = len(allowed) * max(self.cluster.most_cores, self.cluster.most_gpus)
+        if self.size.counts:
+            limit = max([limit, *self.cluster.capacity().counts.values()])
         for at, count in enumerate(self.ranges):
 
             def too_many(value: int, at: int = at) -> bool:
@@ -203,22 +248,30 @@ class JobShape(Shape):
 
 
 NO_SCOPE = ShapeScope()
+_Key = Request | tuple[Request, ShapeScope]
 
 
 class Shapes:
-    """Hands out one shape for each distinct request."""
+    """Hands out one shape for each distinct request. A refused one lasts only while a job has it."""
 
     def __init__(self, cluster: Cluster, steps: int) -> None:
         self._cluster = cluster
         self._steps = steps
-        self._known: dict[Request | tuple[Request, ShapeScope], JobShape] = {}
-        self._limit = _SPARE_SHAPES
+        self._known: dict[_Key, JobShape] = {}
+        self._refused: WeakValueDictionary[_Key, JobShape] = WeakValueDictionary()
+        self._weight = 0
+        self._limit = _SPARE_WEIGHT
 
     def get(self, request: Request, scope: ShapeScope = NO_SCOPE) -> JobShape:
         key = request if scope is NO_SCOPE else (request, scope)
-        shape = self._known.get(key)
+        shape = self._known.get(key) or self._refused.get(key)
         if shape is None:
-            shape = self._known[key] = JobShape(self._cluster, self._steps, request, scope)
+            shape = JobShape(self._cluster, self._steps, request, scope)
+            if shape.refusal and not self._cluster.growing:
+                self._refused[key] = shape
+            else:
+                self._known[key] = shape
+                self._weight += _weight(shape)
         return shape
 
     def peek(self, request: Request, scope: ShapeScope = NO_SCOPE) -> JobShape:
@@ -227,8 +280,19 @@ class Shapes:
 
     @property
     def crowded(self) -> bool:
-        return len(self._known) > self._limit
+        return self._weight > self._limit
 
     def keep(self, wanted: Container[Shape]) -> None:
         self._known = {key: shape for key, shape in self._known.items() if shape in wanted}
-        self._limit = 2 * len(self._known) + _SPARE_SHAPES
+        self._refused.clear()
+        self._weight = sum(map(_weight, self._known.values()))
+        self._limit = 2 * self._weight + _SPARE_WEIGHT
+
+
+def _weight(shape: JobShape) -> int:
+    """About what it takes of memory, in ordinary shapes."""
+    request = shape.request
+    size = 256 * sum(1 for _ in walk(request.resources))
+    for term in request.constraint.walk() if request.constraint else ():
+        size += 128 + sum(64 + len(value) for value in term.values)
+    return 1 + size // 4096

@@ -13,6 +13,12 @@ class Totals(NamedTuple):
     gpus: int
 
 
+class StockUse(NamedTuple):
+    total: int
+    in_service: int  # on nodes that are up, and not drained
+    held: int
+
+
 class Amounts(Struct, gc=False):
     """Exact figures, which add up: cores and GPUs are in thousandths."""
 

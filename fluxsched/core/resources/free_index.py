@@ -1,13 +1,18 @@
-"""The free index: what is free, now or at some planned time, whether its node is up or not."""
+"""The free index: what is free, now or at some planned time, whether it is in service or not."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from pyroaring import BitMap
 
-from fluxsched.core.model.parts import Unit
-from fluxsched.core.model.placement import NO_RANKS, NOTHING, NodeShare, Placement
-from fluxsched.core.resources.cluster import NO_SHARE, Cluster
+from fluxsched.core.model.amounts import Amounts, StockUse
+from fluxsched.core.model.parts import Unit, Wanted
+from fluxsched.core.model.placement import NO_RANKS, NO_SHARE, NOTHING, NodeShare, Placement, Pooled, PoolKey
+from fluxsched.core.resources.arithmetic import add, common, covers, subtract, without
+from fluxsched.core.resources.cluster import Cluster
+from fluxsched.core.resources.drains import Drains
+from fluxsched.core.resources.thresholds import Thresholds
 
 _CORE_BITS = 17
 _CORE_FIELD = (1 << _CORE_BITS) - 1
@@ -17,20 +22,28 @@ _FEW = 12
 class FreeIndex:
     """Idle nodes are one bitmap. Only a partly free node has a record, filed by its free counts."""
 
-    __slots__ = ("_buckets", "_keys", "cluster", "idle", "open", "partial", "partial_cores", "partial_gpus")
+    __slots__ = (
+        "_buckets", "_keys", "_ranks", "_thresholds", "cluster", "drains",
+        "held_pooled", "idle", "open", "partial", "partial_cores", "partial_gpus",
+    )  # fmt: skip
 
-    def __init__(self, cluster: Cluster, idle: BitMap) -> None:
+    def __init__(self, cluster: Cluster, idle: BitMap, drains: Drains | None = None) -> None:
         self.cluster = cluster
+        self.drains = cluster.drains if drains is None else drains  # what the matcher keeps off
         self.idle = idle.copy()
         self.partial: dict[int, NodeShare] = {}
         self.open = BitMap()  # the ranks in `partial`
-        self.partial_cores = self.partial_gpus = 0
+        self.partial_cores = self.partial_gpus = 0  # whole ones
+        self.held_pooled: dict[PoolKey, int] = {}
         self._buckets: dict[int, BitMap] = {}
         self._keys: list[int] = []
+        self._thresholds: Thresholds | None = None  # only for jobs that ask for more than plain units
+        self._ranks = cluster.ranks
 
     def copy(self, ranks: BitMap | None = None) -> "FreeIndex":
         """A scratch view, of `ranks` alone if they are given."""
-        view = FreeIndex(self.cluster, self.idle if ranks is None else self.idle & ranks)
+        view = FreeIndex(self.cluster, self.idle if ranks is None else self.idle & ranks, self.drains)
+        view.held_pooled = self.held_pooled.copy()
         if ranks is not None and not self.open <= ranks:
             for rank in self.open & ranks:
                 view._refile(rank, None, self.partial[rank])
@@ -38,35 +51,65 @@ class FreeIndex:
         view.partial, view.open, view._keys = self.partial.copy(), self.open.copy(), self._keys.copy()
         view.partial_cores, view.partial_gpus = self.partial_cores, self.partial_gpus
         view._buckets = {key: self._buckets[key].copy() for key in self._keys}
+        view._thresholds = self._thresholds.copy(view.partial) if self._thresholds else None
         return view
+
+    @property
+    def thresholds(self) -> Thresholds:
+        if self._thresholds is None:
+            self._thresholds = Thresholds(self.cluster.type_of, self.partial)
+        return self._thresholds
 
     def take(self, placement: Placement) -> None:
         if placement.whole:
             self.idle -= placement.whole
-        for rank, (cores, gpus, memory) in placement.shares.items():
+        for rank, share in placement.shares.items():
             free = old = self.partial.get(rank)
             if free is None:
-                self.idle.remove(rank)
-                free = self.cluster.type_of[rank].full
-            left = (free[0] ^ cores, free[1] ^ gpus, free[2] - memory)
+                free = self.cluster.type_of[rank].full if rank in self.idle else NO_SHARE
+                self.idle.discard(rank)
+            left = subtract(free, share)
             self._refile(rank, old, None if left == NO_SHARE else left)
+        if placement.pooled:
+            self._hold_pooled(placement.pooled, 1)
 
     def give(self, placement: Placement) -> None:
         if placement.whole:
             self.idle |= placement.whole
         for rank, free in placement.shares.items():
             old = self.partial.get(rank)
-            if old:
-                free = (old[0] | free[0], old[1] | free[1], old[2] + free[2])
+            if old is not None:
+                free = add(old, free)
             if free == self.cluster.type_of[rank].full:
                 self.idle.add(rank)
                 self._refile(rank, old, None)
             else:
-                self._refile(rank, old, free)
+                self._refile(rank, old, None if free == NO_SHARE else free)
+        if placement.pooled:
+            self._hold_pooled(placement.pooled, -1)
+
+    def _hold_pooled(self, pooled: Pooled, sign: int) -> None:
+        for key, amount in pooled:
+            if held := self.held_pooled.pop(key, 0) + sign * amount:
+                self.held_pooled[key] = held
+
+    def refill(self, ranks: BitMap, held: Iterable[Placement]) -> None:
+        """These nodes have joined, or have new hardware. `held` is read only if one of them is busy."""
+        busy = (ranks & self._ranks) - self.idle
+        self._ranks = self.cluster.ranks
+        for rank in busy & self.open:
+            self._refile(rank, self.partial[rank], None)
+        self.idle |= ranks
+        for placement in held if busy else ():
+            if placement.touches(busy):
+                part = placement.on(busy)
+                self.take(Placement(part.whole, part.shares))
 
     def _refile(self, rank: int, old: NodeShare | None, new: NodeShare | None) -> None:
-        if old:
-            cores, gpus = old[0].bit_count(), old[1].bit_count()
+        if self._thresholds is not None:
+            self._thresholds.changed.add(rank)
+        if old is not None:
+            cores, gpus = old.cores.bit_count(), old.gpus.bit_count()
             self.partial_cores -= cores
             self.partial_gpus -= gpus
             if cores:
@@ -75,14 +118,14 @@ class FreeIndex:
                 bucket.remove(rank)
                 if not bucket:
                     del self._keys[bisect_left(self._keys, key)]
-            if not new:
+            if new is None:
                 del self.partial[rank]
                 self.open.remove(rank)
-        if new:
+        if new is not None:
             self.partial[rank] = new
-            if not old:
+            if old is None:
                 self.open.add(rank)
-            cores, gpus = new[0].bit_count(), new[1].bit_count()
+            cores, gpus = new.cores.bit_count(), new.gpus.bit_count()
             self.partial_cores += cores
             self.partial_gpus += gpus
             if cores:
@@ -95,7 +138,7 @@ class FreeIndex:
                 filed.add(rank)
 
     def most(self, allowed: BitMap) -> tuple[int, int, int]:
-        """Upper bounds on the idle nodes, cores and GPUs that are free on these nodes."""
+        """Upper bounds on the idle nodes, whole cores and whole GPUs that are free on these nodes."""
         idle, cluster = self.idle.intersection_cardinality(allowed), self.cluster
         return (
             idle,
@@ -104,65 +147,147 @@ class FreeIndex:
         )
 
     def most_on_a_node(self, freed: Placement) -> tuple[int, int]:
-        """Upper bounds on the free cores and GPUs of any one node that can use what was freed."""
-        if freed.whole:
+        """Upper bounds on the whole free cores and GPUs of any one node that can use what was freed."""
+        if freed.whole or freed.pooled:
             return self.cluster.most_cores, self.cluster.most_gpus
         cores = gpus = 0
         for rank in freed.shares:
             free = self.free(rank)
-            cores, gpus = max(cores, free[0].bit_count()), max(gpus, free[1].bit_count())
+            cores, gpus = max(cores, free.cores.bit_count()), max(gpus, free.gpus.bit_count())
         return cores, gpus
-
-    def free_cores(self, rank: int) -> int:
-        return self.free(rank)[0].bit_count()
-
-    def room(self, rank: int, unit: Unit, most: int) -> int:
-        """How many units fit on one node, up to `most`."""
-        return self.cluster.type_of[rank].capacity(self.free(rank), unit, most)
-
-    def hide(self, witness: Placement, allowed: BitMap) -> Placement:
-        """Take what is free of a witness, but for its whole nodes. Returns what to give back."""
-        shares = {rank: share for rank, share in witness.shares.items() if rank in allowed}
-        if not shares:
-            return NOTHING
-        self.take(taken := self.available(Placement(NO_RANKS, shares)))
-        return taken
-
-    def clashes(self, placement: Placement) -> bool:
-        """Whether some of it is held already. Unlike `covers`, it forgives a count that has been lowered."""
-        return not self.covers(placement)
-
-    def same_as(self, other: "FreeIndex") -> bool:
-        return (self.idle, self.partial, self.partial_cores) == (
-            other.idle,
-            other.partial,
-            other.partial_cores,
-        )
 
     def free(self, rank: int) -> NodeShare:
         return self.cluster.type_of[rank].full if rank in self.idle else self.partial.get(rank, NO_SHARE)
 
+    def free_cores(self, rank: int) -> int:
+        return self.free(rank).cores.bit_count()
+
+    def usable(self, rank: int) -> NodeShare:
+        """What is free of a node, and not drained."""
+        drained = self.drains.shares.get(rank)
+        return self.free(rank) if drained is None else without(self.free(rank), drained)
+
+    def room(self, rank: int, unit: Unit, most: int) -> int:
+        """How many units fit on one node, up to `most`."""
+        return self.cluster.type_of[rank].capacity(self.usable(rank), unit, most)
+
+    def draw(self, wanted: Wanted, rank: int | None, most: int) -> tuple[Pooled, int]:
+        """What up to `most` units on a node would take of its groups' and the cluster's stocks."""
+        return self.cluster.pools.draw(wanted, rank, most, self.held_pooled, self.drains.pooled)
+
+    def free_in_pools(self, name: str) -> int:
+        """An upper bound on what is free of one type, in all groups and the cluster."""
+        sizes = self.cluster.pools.sizes
+        held = sum(
+            min(amount, sizes.get(key, 0)) for key, amount in self.held_pooled.items() if key[1] == name
+        )
+        return self.cluster.pools.totals.get(name, 0) - held
+
+    def hide(self, witness: Placement, allowed: BitMap) -> Placement:
+        """Take what is free of a witness, but for its whole nodes. Returns what to give back."""
+        shares = {rank: share for rank, share in witness.shares.items() if rank in allowed}
+        if not shares and not witness.pooled:
+            return NOTHING
+        self.take(taken := self.available(Placement(NO_RANKS, shares, 0, witness.pooled)))
+        return taken
+
+    @contextmanager
+    def without_drained(self, allowed: BitMap) -> Iterator[None]:
+        """For a while, the drained devices of these nodes are not free."""
+        drained = self.drains.ranks & allowed
+        taken = self.hide(self.drains.on(drained & self.idle | drained & self.open), allowed)
+        try:
+            yield
+        finally:
+            self.give(taken)
+
     def available(self, placement: Placement) -> Placement:
         """The part of a placement that is free here."""
-        shares = {rank: self.partial[rank] for rank in placement.whole & self.open}
-        for rank, (cores, gpus, memory) in placement.shares.items():
-            free = self.free(rank)
-            if (share := (free[0] & cores, free[1] & gpus, min(free[2], memory))) != NO_SHARE:
+        shares = {}
+        for rank in placement.whole & self.open:
+            free = self.partial[rank]
+            may_owe = free.memory < 0 or free.core_parts or free.gpu_parts or free.counts
+            if (share := without(free, NO_SHARE) if may_owe else free) != NO_SHARE:
                 shares[rank] = share
-        return Placement(placement.whole & self.idle, shares)
+        for rank, wanted in placement.shares.items():
+            if (share := common(self.free(rank), wanted)) != NO_SHARE:
+                shares[rank] = share
+        pooled = [(key, min(amount, self._free_pooled(key))) for key, amount in placement.pooled]
+        return Placement(
+            placement.whole & self.idle, shares, 0, tuple(each for each in pooled if each[1] > 0)
+        )
+
+    def _free_pooled(self, key: PoolKey) -> int:
+        return self.cluster.pools.sizes.get(key, 0) - self.held_pooled.get(key, 0)
 
     def covers(self, placement: Placement) -> bool:
-        for rank, (cores, gpus, memory) in placement.shares.items():
-            free = self.free(rank)
-            if cores & ~free[0] or gpus & ~free[1] or memory > free[2]:
+        for rank, share in placement.shares.items():
+            if not covers(self.free(rank), share):
+                return False
+        for key, amount in placement.pooled:
+            if amount > self._free_pooled(key):
                 return False
         return placement.whole <= self.idle
 
+    def clashes(self, placement: Placement) -> bool:
+        """Whether some id of it is held already.
+
+        Unlike `covers`, it forgives amounts, which may have been lowered, and ids that the node has lost.
+        """
+        for rank, share in placement.shares.items():
+            node_type, missing = self.cluster.type_of[rank], without(share, self.free(rank))
+            if missing == NO_SHARE or node_type.unpinned:
+                continue
+            missing = common(missing, node_type.full)
+            if missing.core_ids or missing.gpu_ids or any(id for (_, id), _ in missing.counts):
+                return True
+        return not placement.whole <= self.idle or any(
+            key[2] and key in self.held_pooled for key, _ in placement.pooled
+        )
+
+    def same_as(self, other: "FreeIndex") -> bool:
+        fields = ("idle", "open", "partial", "partial_cores", "partial_gpus", "held_pooled")
+        return all(getattr(self, name) == getattr(other, name) for name in fields)
+
+    def held(self) -> Amounts:
+        """All that is held, on nodes that are up or not."""
+        cluster = self.cluster
+        busy = cluster.amounts(Placement(cluster.ranks - self.idle, {}, 0, tuple(self.held_pooled.items())))
+        return busy.lacking(cluster.amounts(Placement(NO_RANKS, self.partial)))
+
+    def stocks(self) -> dict[str, StockUse]:
+        """For each type of count or device, whether of nodes, groups or the cluster."""
+        cluster = self.cluster
+        if not (cluster.node_stocks or cluster.pools.level_of):
+            return {}
+        pooled = tuple(each for each in cluster.pools.sizes.items() if each[0] not in self.drains.pooled)
+        up = cluster.amounts(Placement(cluster.up, {}, 0, pooled))
+        in_service = up.lacking(cluster.amounts(self.drains.on(cluster.up))).counts
+        held = self.held().counts
+        return {
+            name: StockUse(total, in_service.get(name, 0), held.get(name, 0))
+            for name, total in sorted(cluster.capacity().counts.items())
+        }
+
+    def holding(self, unit: Unit, times: int, allowed: BitMap) -> Iterator[int]:
+        """Partly free nodes that may hold so many units: the fewest free GPUs first, then cores."""
+        if unit.plain:
+            return self.tightest(unit.cores * times, unit.gpus * times, allowed)
+        return self._roughly_tightest(self.thresholds.holding(unit, times, self.open & allowed))
+
+    def _roughly_tightest(self, ranks: BitMap) -> Iterator[int]:
+        """Nodes whose free amounts are within a factor of two count as equally tight."""
+        thresholds = self.thresholds
+        for alike in thresholds["milligpus"].ascending(ranks):
+            for tight in thresholds["millicores"].ascending(alike):
+                yield from tight
+
     def tightest(self, cores: int, gpus: int, allowed: BitMap) -> Iterator[int]:
-        """Partly free nodes with at least these counts: the fewest free GPUs first, then cores."""
+        """Partly free nodes with at least so many whole ones: the fewest free GPUs first, then cores."""
         if len(allowed) < len(self.open) and len(few := allowed & self.open) <= _FEW:
             counted = [
-                (self.partial[rank][1].bit_count(), self.partial[rank][0].bit_count(), rank) for rank in few
+                (self.partial[rank].gpus.bit_count(), self.partial[rank].cores.bit_count(), rank)
+                for rank in few
             ]
             yield from [node[2] for node in sorted(counted) if node[0] >= gpus and node[1] >= cores]
             return

@@ -1,17 +1,22 @@
-"""One kind of node, shared by all that are alike, and how cores and GPUs are cut from it."""
+"""The hardware that alike nodes share, and how a job's units are cut from one such node."""
+
+from functools import reduce
+from operator import and_, or_
 
 from pyroaring import BitMap
 
-from fluxsched.core.model.parts import Piece, Unit
-from fluxsched.core.model.placement import NodeShare
-from fluxsched.core.resources.gpu_links import GpuLinks, lowest
-from fluxsched.formats.topology import Domain, Layout
+from fluxsched.core.model.parts import Unit
+from fluxsched.core.model.placement import NO_SHARE, Counts, NodeShare, Parts
+from fluxsched.core.resources import stocks
+from fluxsched.core.resources.arithmetic import add, thousandths
+from fluxsched.core.resources.gpu_links import lowest
+from fluxsched.core.resources.locality import Locality
+from fluxsched.formats.constraint import Constraint
+from fluxsched.formats.idset import bits
+from fluxsched.formats.share import WHOLE
+from fluxsched.formats.topology import Layout
 
-Masks = tuple[int, int]
-_Cut = tuple[int, int, int]  # cores, GPUs, and how far up the tree its slots reach, summed
-
-_CACHE_SIZE = 2**14
-_NONE = (0, 0, 0)
+_NO_CUT = (NO_SHARE, 0)
 
 
 class NodeType:
@@ -19,32 +24,15 @@ class NodeType:
         self.ranks = ranks
         self.layout = layout
         self.core_ids, self.gpu_ids = cores, gpus
-        self.full: NodeShare = (cores, gpus, layout.memory)
         self.cores, self.gpus, self.memory = cores.bit_count(), gpus.bit_count(), layout.memory
-        self.domains: dict[str, list[Masks]] = {}
-        by_height: dict[int, list[Masks]] = {}
-        for domain in layout.domains:
-            self._index(domain, by_height)
-        self._tiers: list[list[Masks]] = []  # the smallest domains first; the last tier is the node
-        for tier in [*(by_height[height] for height in sorted(by_height)), [(cores, gpus)]]:
-            if tier not in self._tiers[-1:]:
-                self._tiers.append(tier)
-        self._links = GpuLinks(layout, gpus) if layout.links or layout.cards else None
-        self.flat = len(self._tiers) == 1 and not self._links
-        self._carved: dict[tuple[int, int, Unit, int, bool], tuple[int, int, int]] = {}
-        self._ideal: dict[Unit, int] = {}
-
-    def _index(self, domain: Domain, by_height: dict[int, list[Masks]]) -> int:
-        height = 1 + max((self._index(child, by_height) for child in domain.children), default=0)
-        masks = (domain.cores & self.full[0], domain.gpus & self.full[1])
-        if not masks[0]:
-            return 0
-        self.domains.setdefault(domain.type, []).append(masks)
-        by_height.setdefault(height, []).append(masks)
-        return height
+        self.unpinned = bool(layout.millicores)  # as on Kubernetes: amounts count, and ids mean nothing
+        offered, parts = _first_thousandths(cores, (), layout.millicores) if self.unpinned else (cores, ())
+        self.full = NodeShare(offered, gpus, layout.memory, parts, (), stocks.counts_of(layout.stocks))
+        self._locality = Locality(cores, gpus, layout)
+        self.domains, self.flat = self._locality.domains, self._locality.flat
 
     def least(self, unit: Unit) -> tuple[int, int, int]:
-        """The cores, GPUs and memory that a unit takes here at least, if it fits."""
+        """The core ids, GPU ids and memory that a unit takes here at least, if it fits."""
         if unit.exclusive:
             return self.cores, self.gpus, self.memory
         cores, gpus = unit.cores, unit.gpus
@@ -57,130 +45,180 @@ class NodeType:
 
     def capacity(self, free: NodeShare, unit: Unit, most: int) -> int:
         """How many units fit in `free`, up to `most`."""
-        cores, gpus, memory = free
-        most = min(most, cores.bit_count() // unit.cores)
+        if unit.structured:
+            return self.cut(free, unit, most)[1]
+        if not unit.plain:
+            return self._room(free, unit, most)
+        most = min(most, free.cores.bit_count() // unit.cores)
         if unit.gpus:
-            most = min(most, gpus.bit_count() // unit.gpus)
-        if unit.memory:
-            most = min(most, memory // unit.memory)
-        return self.carve(free, unit, most)[2] if unit.structured and most else most
+            most = min(most, free.gpus.bit_count() // unit.gpus)
+        return max(0, min(most, free.memory // unit.memory)) if unit.memory else most
 
-    def carve(self, free: NodeShare, unit: Unit, most: int, local: bool = False) -> tuple[int, int, int]:
-        """(cores, GPUs, how many) for up to `most` units.
+    def cut(self, free: NodeShare, unit: Unit, most: int, local: bool = False) -> tuple[NodeShare, int]:
+        """What up to `most` units take of `free`, and how many they are.
 
         With `local`, only units whose domains and links are as good as on an empty node.
         """
-        cores, gpus, memory = free
+        if not unit.plain:
+            return self._cut_amounts(free, unit, most, local)
+        cores, gpus = free.cores, free.gpus
         if (room := cores.bit_count() // unit.cores) < most:
             most = room
         if unit.gpus and (room := gpus.bit_count() // unit.gpus) < most:
             most = room
-        if unit.memory and (room := memory // unit.memory) < most:
+        if unit.memory and (room := free.memory // unit.memory) < most:
             most = room
-        if not most:
-            return _NONE
+        if most <= 0:
+            return _NO_CUT
         if self.flat and not unit.structured:
-            return lowest(cores, most * unit.cores), lowest(gpus, most * unit.gpus) if unit.gpus else 0, most
-        key = (cores, gpus, unit, most, local)
-        carved = self._carved.get(key)
-        if carved is None:
-            if len(self._carved) >= _CACHE_SIZE:
-                self._carved.clear()
-            carved = self._carved[key] = self._carve_linked(cores, gpus, unit, most, local)
-        return carved
+            cores, gpus = lowest(cores, most * unit.cores), lowest(gpus, most * unit.gpus) if unit.gpus else 0
+        else:
+            cores, gpus, most = self._locality.carve(cores, gpus, unit, most, local)
+        return NodeShare(cores, gpus, most * unit.memory), most
 
-    def _carve_linked(
-        self, cores: int, gpus: int, unit: Unit, most: int, local: bool
-    ) -> tuple[int, int, int]:
-        """Slot by slot, unless choosing all of the job's GPUs here as one set links them better."""
-        carved = self._carve_each(cores, gpus, unit, most, local)
-        total = carved[2] * unit.gpus
-        if not self._links or total < 2 or unit.structured:
-            return carved
-        score, _, chosen = self._links.best(gpus, total, gpus)
-        if local and score < self._links.best(self.full[1], total, self.full[1])[0]:
-            return _NONE
-        if self._links.score(carved[1]) < score:
-            return self._carve_each(cores, chosen, unit, carved[2], False)
-        return carved
+    def carve(self, free: object, unit: Unit, most: int) -> tuple[int, int, int]:  # TRANSITION
+        share, units = self.cut(NodeShare(*free), unit, most)  # type: ignore[misc]
+        return share.cores, share.gpus, units
 
-    def _carve_each(self, cores: int, gpus: int, unit: Unit, most: int, local: bool) -> tuple[int, int, int]:
-        if local and unit not in self._ideal:
-            if len(self._ideal) >= _CACHE_SIZE:
-                self._ideal.clear()
-            self._ideal[unit] = (self._cut(self.full[0], self.full[1], unit.pieces) or _NONE)[2]
-        left_cores, left_gpus, done = cores, gpus, 0
-        while done < most:
-            cut = self._cut(left_cores, left_gpus, unit.pieces)
-            if cut is None or (local and cut[2] > self._ideal[unit]):
-                break
-            left_cores ^= cut[0]
-            left_gpus ^= cut[1]
-            done += 1
-        return cores ^ left_cores, gpus ^ left_gpus, done
+    def is_filled_by(self, share: NodeShare) -> bool:
+        """Whether a job with this share gets the node whole. Memory goes with the rest, if none was asked."""
+        full = self.full
+        if share.cores != full.cores or share.gpus != full.gpus:
+            return False
+        return share.memory in (0, full.memory) and (share.core_parts, share.counts) == (
+            full.core_parts,
+            full.counts,
+        )
 
-    def _cut(self, cores: int, gpus: int, pieces: tuple[Piece, ...]) -> _Cut | None:
-        left_cores, left_gpus, reach = cores, gpus, 0
-        for piece in pieces:
-            domains = self._ranked_domains(left_cores, piece) if piece.domain else []
-            for _ in range(piece.count):
-                if piece.domain:
-                    cut = self._cut_domain(left_cores, left_gpus, piece, domains)
-                else:
-                    cut = self._cut_slot(left_cores, left_gpus, piece.cores, piece.gpus)
-                if cut is None:
-                    return None
-                left_cores ^= cut[0]
-                left_gpus ^= cut[1]
-                reach += cut[2]
-        return cores ^ left_cores, gpus ^ left_gpus, reach
+    def gpu_share(self, unit: Unit, gpu: int) -> int:
+        """The thousandths that a unit takes of this GPU. They are over 1000 where it will not do."""
+        if not unit.gpu_memory:
+            return unit.gpu_share or WHOLE
+        size = self.gpu_memory(gpu)
+        return -(-WHOLE * unit.gpu_memory // size) if size else WHOLE + 1
 
-    def _ranked_domains(self, cores: int, piece: Piece) -> list[Masks]:
-        """The tightest last, judged also by the domains around each, so that those stay whole."""
+    def gpu_memory(self, gpu: int) -> int:
+        sizes = self.layout.gpu_memory
+        return sizes[gpu] if gpu < len(sizes) else 0
 
-        def room(domain: Masks) -> list[int]:
-            around = [masks[0] for tier in self._tiers for masks in tier if masks[0] & domain[0] == domain[0]]
-            return [(cores & mask).bit_count() for mask in around]
+    def gpus_for(self, free: NodeShare, unit: Unit) -> int:
+        """The GPUs that suit a unit, and of which enough is free."""
+        gpus = free.gpus
+        if unit.gpu_memory:
+            gpus = sum(1 << gpu for gpu in bits(gpus) if self.gpu_share(unit, gpu) <= WHOLE)
+        for gpu, amount in free.gpu_parts:
+            if amount >= self.gpu_share(unit, gpu):
+                gpus |= 1 << gpu
+        return gpus & self._meeting(unit.gpu_filter) if unit.gpu_filter else gpus
 
-        return sorted(self.domains.get(piece.domain, ()), key=room)[::-1]
+    def _meeting(self, constraint: Constraint) -> int:
+        """The GPUs that have the properties asked for. The other terms were met by the node."""
+        if constraint.operator == "properties":
+            masks = [mask for name, mask in self.layout.gpu_properties if name in constraint.values]
+            return reduce(and_, masks, self.gpu_ids)
+        masks = [self._meeting(term) for term in constraint.terms]
+        if constraint.operator == "or":  # a branch that names no GPU here is not the one that was meant
+            return reduce(or_, (mask for mask in masks if mask != self.gpu_ids), 0) or self.gpu_ids
+        return reduce(and_, masks if constraint.operator == "and" else (), self.gpu_ids)
 
-    def _cut_domain(self, cores: int, gpus: int, piece: Piece, untried: list[Masks]) -> _Cut | None:
-        while untried:
-            domain_cores, domain_gpus = untried.pop()
-            cut = self._cut(cores & domain_cores, gpus & domain_gpus, piece.inner)
-            if cut and not piece.whole:
-                return cut
-            if cut and not domain_cores & ~cores and not domain_gpus & ~gpus:
-                return domain_cores, domain_gpus, 0
-        return None
+    def _room(self, free: NodeShare, unit: Unit, most: int) -> int:
+        """How many units the amounts allow."""
+        if unit.alone and (free.cores, free.memory) != (self.full.cores, self.full.memory):
+            return 0
+        if unit.millicores:
+            most = min(most, thousandths(free.cores, free.core_parts) // unit.millicores)
+        elif unit.cores:
+            most = min(most, _cores_for(free, unit).bit_count() // unit.cores)
+        if unit.gpus:
+            owed = sum(amount for _, amount in free.gpu_parts if amount < 0) // WHOLE if self.unpinned else 0
+            most = min(most, (self.gpus_for(free, unit).bit_count() + owed) // unit.gpus)
+        if unit.memory:
+            most = min(most, free.memory // unit.memory)
+        for name, amount in unit.counts:
+            most = stocks.draw(stocks.of_type(free.counts, name), amount, most)[1]
+        return max(0, most)
 
-    def _cut_slot(self, cores: int, gpus: int, want_cores: int, want_gpus: int) -> _Cut | None:
-        """From the tightest of the smallest domains that hold the slot with its GPUs linked at their best."""
-        if gpus.bit_count() < want_gpus:
-            return None
-        links = self._links if want_gpus else None
-        best_score = links.best(gpus, want_gpus, gpus)[0] if links and want_gpus > 1 else 0
-        for height, tier in enumerate(self._tiers):
-            best = None
-            for domain_cores, domain_gpus in tier:
-                free_cores = (cores & domain_cores).bit_count()
-                if free_cores < want_cores or (free_gpus := (gpus & domain_gpus).bit_count()) < want_gpus:
-                    continue
-                score, cut, chosen = links.best(gpus & domain_gpus, want_gpus, gpus) if links else _NONE
-                if score >= best_score and (best is None or (cut, free_gpus, free_cores) < best[:3]):
-                    best = (cut, free_gpus, free_cores, domain_cores, chosen or gpus & domain_gpus)
-            if best:
-                chosen = lowest(best[4], want_gpus)
-                cores &= best[3]
-                taken = self._near(cores, want_cores, chosen) if height else lowest(cores, want_cores)
-                return taken, chosen, height
-        return None
+    def _cut_amounts(self, free: NodeShare, unit: Unit, most: int, local: bool) -> tuple[NodeShare, int]:
+        if not (units := self._room(free, unit, most)):
+            return _NO_CUT
+        cores, gpus = _cores_for(free, unit), self.gpus_for(free, unit) if unit.gpus else 0
+        if not unit.structured:  # begun cores and GPUs are filled first, so that whole ones stay whole
+            local = local and not (cores & ~free.cores or gpus & ~free.gpus)
+            cores = _begun_first(cores, free.core_parts, units * unit.cores)
+            gpus = _begun_first(gpus, free.gpu_parts, units * unit.gpus)
+        if unit.cores:
+            cores, gpus, units = self._locality.carve(cores, gpus, unit, units, local)
+        else:
+            cores, gpus = 0, self._locality.best_gpus(gpus, units * unit.gpus)
+        if unit.alone or not units:
+            return (free, units) if units else _NO_CUT
+        return self._with_amounts(free, unit, units, cores, gpus), units
 
-    def _near(self, cores: int, count: int, gpus: int) -> int:
-        """Cores from few of the smallest domains, beginning with those of the GPUs."""
-        leaves = sorted(self._tiers[0], key=lambda leaf: (not leaf[1] & gpus, -(leaf[0] & cores).bit_count()))
-        taken = 0
-        for leaf_cores, _ in [*leaves, (cores, 0)]:
-            here = cores & leaf_cores & ~taken
-            taken |= lowest(here, min(here.bit_count(), count - taken.bit_count()))
-        return taken
+    def _with_amounts(self, free: NodeShare, unit: Unit, units: int, cores: int, gpus: int) -> NodeShare:
+        ids = self.shares_of(unit, cores, gpus)
+        cores, core_parts = ids.cores, ids.core_parts
+        if unit.millicores:
+            cores, core_parts = _first_thousandths(free.cores, free.core_parts, units * unit.millicores)
+        counts: Counts = ()
+        for name, amount in unit.counts:
+            counts += tuple(sorted(stocks.draw(stocks.of_type(free.counts, name), amount, units)[0]))
+        return NodeShare(cores, ids.gpus, units * unit.memory, core_parts, ids.gpu_parts, counts)
+
+    def shares_of(self, unit: Unit, cores: int, gpus: int) -> NodeShare:
+        """A unit's share of each of these cores and GPUs."""
+        core_parts: Parts = ()
+        gpu_parts: Parts = ()
+        if unit.core_share:
+            cores, core_parts = 0, tuple([(core, unit.core_share) for core in bits(cores)])
+        if unit.gpu_share or unit.gpu_memory:
+            shares = [(gpu, self.gpu_share(unit, gpu)) for gpu in bits(gpus)]
+            gpus = sum(1 << gpu for gpu, share in shares if share >= WHOLE)
+            gpu_parts = tuple([part for part in shares if part[1] < WHOLE])
+        return NodeShare(cores, gpus, 0, core_parts, gpu_parts)
+
+    def overdraw(self, free: NodeShare, unit: Unit, units: int) -> NodeShare:
+        """The share of units that run here already, whether or not there is room for them."""
+        share, fitted = self.cut(free, unit, units)
+        if fitted == units:
+            return share
+        cores = _owing(free.cores, free.core_parts, units * unit.thousandths_of_cores)
+        gpus = _owing(free.gpus, free.gpu_parts, units * unit.gpus * (unit.gpu_share or WHOLE))
+        counts = tuple(((name, ""), units * amount) for name, amount in unit.counts)
+        return NodeShare(
+            cores.cores, gpus.cores, units * unit.memory, cores.core_parts, gpus.core_parts, counts
+        )
+
+
+def _cores_for(free: NodeShare, unit: Unit) -> int:
+    if not unit.core_share:
+        return free.cores
+    return free.cores | sum(1 << core for core, amount in free.core_parts if amount >= unit.core_share)
+
+
+def _begun_first(ids: int, parts: Parts, count: int) -> int:
+    """Narrows `ids` to `count` of them, where some are partly used: those with the least left go first."""
+    begun = sorted([(amount, id) for id, amount in parts if ids >> id & 1])[:count]
+    if not begun:
+        return ids
+    chosen = sum(1 << id for _, id in begun)
+    return chosen | lowest(ids ^ chosen, count - len(begun))
+
+
+def _first_thousandths(mask: int, parts: Parts, wanted: int) -> tuple[int, Parts]:
+    """Up to `wanted` thousandths from any ids: the remainders first, and then whole ones."""
+    taken = []
+    for id, amount in parts:
+        if amount > 0 and wanted:
+            taken.append((id, min(amount, wanted)))
+            wanted -= taken[-1][1]
+    whole = lowest(mask, min(wanted // WHOLE, mask.bit_count()))
+    if wanted % WHOLE and whole != mask:
+        taken.append((next(bits(mask ^ whole)), wanted % WHOLE))
+    return whole, tuple(sorted(taken))
+
+
+def _owing(mask: int, parts: Parts, wanted: int) -> NodeShare:
+    """As `_first_thousandths`, in the fields for cores. What is missing is charged to id 0."""
+    mask, parts = _first_thousandths(mask, parts, wanted)
+    missing = wanted - thousandths(mask, parts)
+    return add(NodeShare(mask, core_parts=parts), NodeShare(core_parts=((0, missing),)))

@@ -1,6 +1,7 @@
 """Racks and the other levels above the node, and the choice of the fewest, tightest groups."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from pyroaring import BitMap
 
@@ -33,12 +34,16 @@ class TopologyLevel:
         if outside := ranks - self.grouped:
             self.ranks.append(outside)
         self.largest = max(map(len, self.ranks), default=0)
-        self.index_of = {rank: index for index, group in enumerate(self.ranks) for rank in group}
         unbroken = all(group.max() - group.min() + 1 == len(group) for group in self.ranks)
         self._ends = [group.max() + 1 for group in self.ranks] if unbroken else []
         self._seen = BitMap()
         self._counts = [0] * len(self.ranks)
         self._by_count: ByCount = {0: (1 << len(self.ranks)) - 1}
+
+    @cached_property
+    def index_of(self) -> dict[int, int]:
+        """Made when first needed, since nodes that join one by one each get a new level."""
+        return {rank: index for index, group in enumerate(self.ranks) for rank in group}
 
     def touched(self, ranks: BitMap) -> list[int]:
         """The groups that have any of `ranks`."""
