@@ -22,15 +22,20 @@ def request_for(
     workers: int = 0,
     memory: int = 0,
     gpu_share: float = 1.0,
+    millicores: int = 0,
     models: tuple[str, ...] = (),
     counts: Counts = (),
     node_counts: Counts = (),
 ) -> Request | None:
-    """None if no total is positive. Any of the GPU `models` will do. `counts` are the cluster's."""
+    """None if no total is positive. Any of the GPU `models` will do. `counts` are the cluster's.
+
+    `millicores` is each worker's exact part of the `cores`.
+    """
     nodes, cores, gpus = max(nodes, 0), max(cores, 0), max(gpus, 0)
     if not (nodes or cores or gpus):
         return None
     sched: dict[str, Any] = {"counts": dict(counts)} if counts else {}
+    sched |= {"millicores": millicores} if millicores else {}
     system: dict[str, Any] = {"sched": sched | ({"gpu_share": gpu_share} if gpus and gpu_share < 1 else {})}
     if models:
         system["constraints"] = {"or": [{"properties": [model]} for model in models]}

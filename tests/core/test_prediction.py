@@ -2,7 +2,7 @@ import json
 import math
 
 from fluxsched.core import QueuedJob
-from fluxsched.core.policies.prediction import RunTimePredictor
+from fluxsched.core.policies.prediction import RunTimePredictor, StartPredictor
 
 
 def job(limit=3600.0, cores=1, user=1):
@@ -44,3 +44,16 @@ def test_the_state_is_bounded_plain_data_that_goes_on_learning_alike():
         each.observe(probe, 50)
     assert len(state) < 10_000 and restored.state() == predictor.state()
     assert restored.predict(probe) == predictor.predict(probe) != RunTimePredictor().predict(probe)
+
+
+def test_a_likely_start_is_the_usual_share_of_the_first_estimates_wait():
+    predictor = StartPredictor()
+    for job_id in range(20):
+        assert predictor.likely(5000, 5400) == (5100 if job_id >= 8 else None)
+        predictor.told(job_id, 100, 1100)
+        predictor.told(job_id, 300, 400)
+        predictor.started(job_id, 9000 if job_id == 3 else 350)
+    for job_id in range(50):
+        predictor.told(job_id, 0, 100)
+        predictor.started(job_id, 120)
+    assert predictor.likely(5000, 5400) is None

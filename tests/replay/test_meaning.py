@@ -207,3 +207,20 @@ def test_dates_that_dateutil_alone_would_misread(text):
 def test_a_date_is_never_completed_by_a_guess(text):
     with pytest.raises(FormatError, match="is not a date"):
         Spelling(day_first=True).time(text)
+
+
+def test_a_point_in_a_table_with_semicolons_is_settled_by_other_rows_or_refused():
+    assert [job.run for job in read("submit;run;cores\n0;14.400;1\n1;0,5;1\n").jobs] == [14400, 0.5]
+    assert [job.run for job in read("submit;run;cores\n0;14.400;1\n1;0.5;1\n").jobs] == [14.4, 0.5]
+    with pytest.raises(FormatError, match=r"line 2.*decimal point"):
+        read("submit;run;cores\n0;14.400;1\n")
+
+
+def test_a_size_that_is_missing_or_rounded_is_in_the_notes():
+    notes = " ".join(read("submit,run,cores,gpus\n0,9,4,n/a\n0,9,2.5,1.5\n").notes)
+    assert all(words in notes for words in ("gpus, where the cell", "of a core", "of a GPU"))
+
+
+def test_text_that_is_no_list_of_resources_is_refused():
+    with pytest.raises(FormatError, match="line 2: 'cpu' is not a resource"):
+        read(one_hour("cpu,node=1"))

@@ -1,10 +1,7 @@
-"""Predicts a job's run time from the last jobs of its user.
-
-The prediction is a harmonic mean. Slowdown divides a wait by the run time, so a one in ten chance that a
-job ends within seconds matters more than whether it otherwise takes one hour or two.
-"""
+"""What past jobs say about the next: how long it will run, and how much sooner than planned it will start."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
 
 from fluxsched.core.model.orders import QueuedJob
@@ -15,11 +12,19 @@ _EARLY_FAILURES = 0.05  # the share of a new user's jobs that is expected to end
 _MEMORY = 0.75  # what each newer job leaves of an older one's weight
 _MOST_HISTORIES = 8192
 _ANY = 0
+_LEAST_STARTS, _MOST_STARTS = 8, 50
+_MOST_TOLD = 4096
 
 _Key = tuple[int, float, int]  # a user, with any or one time limit, and any or one width
 
 
 class RunTimePredictor:
+    """A harmonic mean over the last jobs of the same user.
+
+    Slowdown divides a wait by the run time, so a one in ten chance that a job ends within seconds matters
+    more than whether it otherwise takes one hour or two.
+    """
+
     def __init__(self, state: Iterable[list[float]] = ()) -> None:
         """`state` is what `state()` gave."""
         # Least recent first: the jobs' weights, and the weighted sum of one over their run times.
@@ -47,6 +52,34 @@ class RunTimePredictor:
     def state(self) -> list[list[float]]:
         """Plain JSON data of a bounded size."""
         return [[*key, *history] for key, history in self._histories.items()]
+
+
+class StartPredictor:
+    """An estimate lets every job run to its limit. This learns what share of such a wait is usual here.
+
+    No decision depends on it, so whoever reports estimates keeps one.
+    """
+
+    def __init__(self) -> None:
+        self._told: dict[int, tuple[float, float]] = {}  # when each job had its first estimate, and that
+        self._shares: deque[float] = deque(maxlen=_MOST_STARTS)
+
+    def told(self, job_id: int, now: float, estimate: float) -> None:
+        if estimate >= now + 1 and job_id not in self._told:
+            self._told[job_id] = now, estimate
+            if len(self._told) > _MOST_TOLD:  # the oldest were probably cancelled
+                self._told = dict(list(self._told.items())[_MOST_TOLD // 4 :])
+
+    def started(self, job_id: int, now: float) -> None:
+        if first := self._told.pop(job_id, None):
+            self._shares.append(max(now - first[0], 0.0) / (first[1] - first[0]))
+
+    def likely(self, now: float, estimate: float) -> float | None:
+        """None until enough jobs have started, and where jobs start no sooner than they are told."""
+        if len(self._shares) < _LEAST_STARTS or estimate <= now:
+            return None
+        share = sorted(self._shares)[len(self._shares) // 2]
+        return now + share * (estimate - now) if share < 1 else None
 
 
 def bounded_limit(job: QueuedJob) -> float:

@@ -81,7 +81,7 @@ def _read_text(
     candidates = list(headers(head[:above]))
     header = max(candidates, key=lambda each: (len(locate(each, columns)), is_sacct(each)), default=None)
     known = len(locate(header, columns)) if header else 0
-    spelling = Spelling(day_first, False if header and header.delimiter == "," else None)
+    spelling = Spelling(day_first, header.delimiter if header else "")
     if header and is_sacct(header) and not columns:
         return _checked(read_sacct(lines, header, spelling, machine, gpu_parts), columns)
     if json and known < 3:

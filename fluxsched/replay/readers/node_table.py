@@ -12,11 +12,12 @@ from fluxsched.formats.text import name_of, read_text
 from fluxsched.importers.cluster import MAX_JSON, parse_resources
 from fluxsched.replay.machines import inventory_of
 from fluxsched.replay.readers.columns import Column, locate
-from fluxsched.replay.readers.rows import Header, headers, read_each, rows, wrong_width
+from fluxsched.replay.readers.rows import Header, headers, plain, read_each, rows, wrong_width
 from fluxsched.replay.readers.values import Spelling, is_missing
 
 _HOSTS = ("sn", "host", "hostname", "node", "nodename", "name")
 _SIZES = ("cores", "gpus", "memory")
+_SUMS = ("total", "totals", "sum", "grandtotal")
 _HEAD = 2**16
 
 
@@ -37,6 +38,10 @@ def _is_header(header: Header) -> bool:
     return "cores" in locate(header, {}) and not set(_HOSTS).isdisjoint(header.names)
 
 
+def _text(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)  # which TOML reads alike
+
+
 def _read_table(text: str, header: Header, notes: list[str]) -> ResourceSet:
     """By way of a cluster file, with a group for each kind of node."""
     found = locate(header, {"gpu_models": ("model", 1.0)} if "model" in header.names else {})
@@ -44,13 +49,16 @@ def _read_table(text: str, header: Header, notes: list[str]) -> ResourceSet:
         Column(header.names.index(name), name, 1.0) for name in _HOSTS if name in header.names
     )
     found = {field: found[field] for field in ("host", "gpu_models", *_SIZES) if field in found}
-    spelling = Spelling(decimal_comma=False if header.delimiter == "," else None)
+    spelling = Spelling(delimiter=header.delimiter)
     groups: dict[tuple[str, int, int, int], list[str]] = defaultdict(list)
 
     def read(_: int, cells: list[str]) -> None:
         if len(cells) <= max(column.place for column in found.values()):
             raise wrong_width(cells, header)
         row = {field: cells[column.place].strip() for field, column in found.items()}
+        if plain(row["host"]) in _SUMS:
+            notes.append(f"The node list's row {quoted(row['host'])} is taken as a sum, and left out.")
+            return
         cores, gpus, memory = (
             int(round(max(spelling.number(row[field]), 0) * found[field].unit, 6)) if field in row else 0
             for field in _SIZES
@@ -67,9 +75,9 @@ def _read_table(text: str, header: Header, notes: list[str]) -> ResourceSet:
         notes.append(f"Columns of the node list that are not used: {quoted(unused, 300)}.")
     return parse_resources(
         "".join(
-            f"[[nodes]]\nhosts = {json.dumps(compress_hosts(hosts))}\ncores = {cores}\ngpus = {gpus}\n"
+            f"[[nodes]]\nhosts = {_text(compress_hosts(hosts))}\ncores = {cores}\ngpus = {gpus}\n"
             + (f'memory = "{memory}MiB"\n' if memory else "")
-            + (f"gpu_model = {json.dumps(model)}\n" if model else "")
+            + (f"gpu_model = {_text(model)}\n" if model else "")
             for (model, cores, gpus, memory), hosts in groups.items()
         )
     )

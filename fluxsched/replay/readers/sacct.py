@@ -173,7 +173,7 @@ class _Reader:
                 continue
             if column.endswith("tres"):
                 items = (item.strip().rpartition("=") for item in text.split(","))
-                listed = {name: self._amount(name, amount) for name, _, amount in items if name}
+                listed = {name: self._amount(name, amount) for name, _, amount in items if name or amount}
             elif column.endswith("gres"):
                 listed = {f"gres/{name}": int(amount or 1) for name, amount in _GRES.findall(text)}
             else:
@@ -188,6 +188,8 @@ class _Reader:
     def _amount(self, name: str, text: str) -> int:
         if is_missing(text):
             return 0
+        if not name:
+            raise FormatError(f"{quoted(text)} is not a resource such as cpu=4")
         if name in ("node", "cpu"):
             least = text.partition("-")[0] or text  # a pending job can ask for a range of nodes
             return round(self.spelling.number(least.rstrip("KM")) * _MULTIPLES.get(least[-1], 1))

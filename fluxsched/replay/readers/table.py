@@ -47,7 +47,7 @@ class _Reader:
             self.trace.notes.append("Replayed without memory, since the machine's is not known.")
         self._last = max(column.place for column in found.values())
         self._size_places = [found[field].place for field in _SIZES if field in found]
-        self._requests: dict[tuple[str, ...], tuple[Request | None, bool]] = {}
+        self._requests: dict[tuple[str, ...], tuple[Request | None, list[str]]] = {}
 
     def _settle_workers(self, is_mapped: bool) -> None:
         """Beside a number of workers, sizes may be for each or for all. Requests are for each."""
@@ -87,7 +87,7 @@ class _Reader:
             return
         if (size := tuple(cells[place] for place in self._size_places)) not in self._requests:
             self._requests[size] = self._request(cells)
-        request, lacks_model = self._requests[size]
+        request, left_out = self._requests[size]
         name, team = self._text(cells, "id"), self._text(cells, "team")
         rank = value(cells, "priority", self._amount)
         job = self.trace.add(
@@ -102,11 +102,11 @@ class _Reader:
             value(cells, "eligible", time),
             "" if is_missing(team) else intern(team),
         )
-        if job and lacks_model:
-            self.trace.leave_out("GPU models that the machine does not name")
+        for what in left_out if job else ():
+            self.trace.leave_out(what)
 
-    def _request(self, cells: list[str]) -> tuple[Request | None, bool]:
-        """Also whether it names GPU models, of which the machine has none."""
+    def _request(self, cells: list[str]) -> tuple[Request | None, list[str]]:
+        """Also what it leaves out."""
         size = {field: max(self._value(cells, field, self._amount), 0) for field in _SIZES[:-1]}
         share = size["gpus"] if 0 < size["gpus"] < 1 else size["gpu_share"] or 1.0
         if share > 1:
@@ -119,13 +119,32 @@ class _Reader:
         text = self._text(cells, "gpu_models")
         named = [] if is_missing(text) else [model.strip().lower() for model in text.split("|")]
         models = tuple(dict.fromkeys(model for model in named if model in self._properties))
+        workers = whole["workers"] or int(self._are_pods or (0 < size["cores"] < 1 and whole["gpus"] <= 1))
+        is_each = workers == 1 or self._per.get("cores") == "workers"
+        millicores = (
+            round(size["cores"] * 1000) if size["cores"] % 1 and is_each and not whole["nodes"] else 0
+        )
         request = request_for(
             whole["nodes"],
             whole["cores"],
             whole["gpus"],
-            workers=whole["workers"] or int(self._are_pods),
+            workers=workers,
+            millicores=millicores,
             memory=whole["memory"],
             gpu_share=max(round(share, 3), 0.001),
             models=models,
         )
-        return request, bool(named and not models)
+        sizes = (field for field in _SIZES[:4] if field in self._found)
+        left_out = [
+            f"{field}, where the cell has no number"
+            for field in sizes
+            if is_missing(self._text(cells, field))
+        ]
+        left_out += ["GPU models that the machine does not name"] if named and not models else []
+        left_out += (
+            ["fractions of a core, which are rounded up"] if size["cores"] % 1 and not millicores else []
+        )
+        left_out += (
+            ["fractions of a GPU, which are rounded up"] if size["gpus"] > 1 and size["gpus"] % 1 else []
+        )
+        return request, left_out

@@ -51,8 +51,10 @@ _PARSER = parser.parser(_Calendar())
 class Spelling:
     """How one file writes its values. What a value shows beyond doubt holds for the doubtful ones."""
 
-    def __init__(self, day_first: bool | None = None, decimal_comma: bool | None = None) -> None:
-        self.day_first, self.decimal_comma = day_first, decimal_comma
+    def __init__(self, day_first: bool | None = None, delimiter: str = "") -> None:
+        self.day_first = day_first
+        self.decimal_comma = False if delimiter == "," else None
+        self._points_may_group = delimiter == ";"  # spreadsheets choose it where the comma is taken
 
     def number(self, text: str) -> float:
         try:
@@ -64,6 +66,10 @@ class Spelling:
         else:
             if self.decimal_comma and _GROUPED.fullmatch(text):
                 value = float(text.replace(".", ""))
+            elif self._points_may_group and self.decimal_comma is None and "." in text:
+                if _GROUPED.fullmatch(text) and not text.startswith("0"):
+                    raise AmbiguousError(f"{quoted(text)} may have a decimal point or not: write it plainly")
+                self.decimal_comma = False
         return value if math.isfinite(value) else UNKNOWN
 
     def _local_number(self, text: str) -> float:
