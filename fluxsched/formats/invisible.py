@@ -27,18 +27,24 @@ def invisible_cause(fault: Exception, text: str) -> str:
     """Words to append to an error of a TOML, JSON or YAML parser about `text`. Empty if it needs none."""
     if found := first_invisible(str(fault)):  # in the name of a key, say
         return f"; that has {character_name(found)}"
-    for offset in _offsets(fault, text):
+    offsets = _offsets(fault, text)
+    for offset in offsets:
         start, end = text.rfind("\n", 0, offset) + 1, offset + 200
         near = text[max(start, offset - 200) : end].partition("\n")[0]
         at = text[offset : offset + 1]
         if found := at if at and at in f"\t{_LOOKALIKES}" else first_invisible(at + near):
-            line = text.count("\n", 0, start) + 1
-            return f"; line {line} has {character_name(found)}: type it again as plain text"
-        above = text[max(0, start - 200) : start].rstrip("\n").rpartition("\n")[2]
-        # YAML takes `key:` and such a space for text, and stops only at the next line.
+            return _blame(found, text, start)
+    for offset in offsets:  # YAML takes `key:` and such a space for text, and stops only at the next line
+        end = max(0, text.rfind("\n", 0, offset))
+        above = text[max(0, end - 200) : end].rpartition("\n")[2]
         if found := first_invisible(above.partition("#")[0].partition(":")[2][:1]):
-            return f"; the line above has {character_name(found)}: type it again as plain text"
+            return _blame(found, text, end)
     return ""
+
+
+def _blame(character: str, text: str, offset: int) -> str:
+    line = text.count("\n", 0, offset) + 1
+    return f"; line {line} has {character_name(character)}: type it again as plain text"
 
 
 def _offsets(fault: Exception, text: str) -> list[int]:

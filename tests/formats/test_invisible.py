@@ -28,7 +28,7 @@ def fast_yaml(text):
         (yaml.safe_load, "a:\n\tb: 1", "line 2 has a tab"),
         (fast_yaml, "a:\n\tb: 1", "line 2 has a tab"),
         (fast_yaml, "a: 1\nb:\u00a02\nc: 3", "line 2 has a no-break space"),
-        (fast_yaml, "- a:\u00a01\n  b: 2", "the line above has a no-break space"),
+        (fast_yaml, "- a:\u00a01\n  b: 2", "line 1 has a no-break space"),
         (fast_yaml, "a: 1\nb: \x07", "line 2 has a control character (U+0007)"),
         (msgspec.json.Decoder(Strict).decode, '{"cores\u00a0": 1}', "that has a no-break space"),
     ],

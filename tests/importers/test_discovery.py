@@ -242,7 +242,7 @@ LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
         ('{"gpus": 1}', "no card0"),
         ("", "is empty"),
         ('{"card0":\u00a0{}}', "no-break space"),
-        ("<topology\u200b/>", "zero width space"),
+        (samples.hwloc().replace("<topology", "<topology\u200b"), "zero width space"),
         (b"\x7fELF\0\1" * 50, "is not hwloc XML"),
         (samples.MATRIX.replace("NV12", "??"), "where a link should be"),
         (samples.MATRIX.rpartition("GPU2")[0], "one row for each GPU"),

@@ -46,12 +46,16 @@ class Metadata(Struct, gc=False):
 class Vertex(Struct, array_like=True, gc=False):
     id: int
     parent: int  # its index in the list of groups; inside a node, in the same list. ROOT: none, or the node
-    written: dict[str, Any]  # its metadata
+    text: str  # its metadata, which takes a quarter of the room as JSON
+
+    @property
+    def written(self) -> dict[str, Any]:
+        return _decode_written(self.text)
 
     @property
     def metadata(self) -> Metadata:
         """With the defaults that Fluxion applies."""
-        metadata = msgspec.convert(self.written, Metadata)
+        metadata = _decode_metadata(self.text)
         if metadata.id is None:
             metadata.id = self.id if metadata.uniq_id is None else metadata.uniq_id
         metadata.name = metadata.name or f"{metadata.basename or metadata.type}{metadata.id}"
@@ -140,7 +144,8 @@ class _Paths(Struct, gc=False):
 # Fluxion's ids are numbers in quotes. As numbers they take less time and room.
 _decode_numbered = msgspec.json.Decoder(_Key[Annotated[int, Meta(ge=0, lt=2**62)]], strict=False).decode
 _decode_named = msgspec.json.Decoder(_Key[str | int]).decode
-_decode_metadata = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_written = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_metadata = msgspec.json.Decoder(Metadata).decode
 _decode_paths = msgspec.json.Decoder(_Paths).decode
 
 
@@ -159,7 +164,7 @@ def read_graph(key: bytes | Raw) -> Graph | None:
     if any(map(attrgetter("metadata"), edges)):
         edges = [edge for edge in edges if edge.metadata is None or edge.metadata.contains]
         if edges and edges[0].metadata:
-            graph.edge = _decode_metadata(msgspec.json.encode({"metadata": edges[0].metadata}))
+            graph.edge = _decode_written(msgspec.json.encode({"metadata": edges[0].metadata}))
     if not numbered:
         graph.names = _number(nodes, edges)
     _Condenser(graph, nodes, edges).run()
@@ -217,8 +222,8 @@ class _Condenser:
 
     def _vertex(self, own: int, parent: int) -> Vertex:
         try:
-            vertex = Vertex(own, parent, _decode_metadata(self._text[own]))
-            msgspec.convert(vertex.written, Metadata)
+            vertex = Vertex(own, parent, str(self._text[own], "utf-8"))
+            _decode_metadata(vertex.text)
         except msgspec.ValidationError as fault:
             raise FormatError(f"in the vertex {quoted(self._graph.written_id(own))}: {fault}") from None
         return vertex
@@ -231,13 +236,13 @@ class _Condenser:
             parents = chain(_parents(widths), repeat(ROOT))
             vertices = [self._vertex(*pair) for pair in zip(array("q", ids), parents, strict=False)]
             index = len(insides)
-            insides.append(Inside(vertices, host.written.get("paths") or {}))
+            insides.append(Inside(vertices, host.metadata.paths or {}))
             if not self._graph.names and all("id" in each.written for each in vertices):
                 self._insides[kind] = index  # otherwise the text alone does not say what a vertex is
         first = array("q", ids[:1] or [0])[0]
         offsets = array("q", map(sub, ids, repeat(first))).tobytes()
         shared = self._offsets.setdefault(offsets, len(self._offsets))
-        self._graph.hosts.append(Host(host.id, host.parent, host.written, index, first, shared))
+        self._graph.hosts.append(Host(host.id, host.parent, host.text, index, first, shared))
 
     def _descendants(self, host: int) -> tuple[list[int], tuple[int, ...]]:
         """Breadth first. Also how many children the host and each has, up to the last level with any."""

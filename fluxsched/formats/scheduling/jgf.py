@@ -177,7 +177,7 @@ class JgfKey(SchedulingKey):
     def _properties(self) -> dict[str, BitMap]:
         properties: dict[str, BitMap] = {}
         for rank, host in self._hosts.items():
-            for name in host.written.get("properties") or ():
+            for name in host.metadata.properties or ():
                 with suppress(FormatError):  # no constraint could name it
                     check_property_name(name)
                     properties.setdefault(name, BitMap()).add(rank)

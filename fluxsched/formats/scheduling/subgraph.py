@@ -10,7 +10,7 @@ from msgspec import Struct
 from fluxsched.formats.extras import Extras
 from fluxsched.formats.idset import MAX_UNIT_ID
 from fluxsched.formats.resource_set import Entry
-from fluxsched.formats.scheduling.graph import ROOT, Graph, Host
+from fluxsched.formats.scheduling.graph import ROOT, Graph, Host, Vertex
 from fluxsched.formats.scheduling.tree import UNITS, Branch, NodeKind
 from fluxsched.formats.topology import Device
 
@@ -44,8 +44,8 @@ class Subgraph:
         if index != ROOT and index not in self._groups:
             self._groups.add(index)
             vertex = self._graph.groups[index]
-            changes = {"rank": vertex.written.get("rank", -1)} | _CLAIMED if claimed else {}
-            self._add(vertex.id, self._group_id(vertex.parent), vertex.written, changes)
+            changes = {"rank": vertex.metadata.rank} | _CLAIMED if claimed else {}
+            self._add(vertex.id, self._group_id(vertex.parent), vertex, changes)
 
     def _group_id(self, index: int) -> int | None:
         self.add_group(index)
@@ -57,11 +57,11 @@ class Subgraph:
             fit.entry.gpus,
         ) and rank not in self._sharing
         changes: dict[str, Any] = {"rank": rank} | (_CLAIMED if whole else {})
-        self._add(host.id, self._group_id(host.parent), host.written, changes)
+        self._add(host.id, self._group_id(host.parent), host, changes)
         if whole and self._shorthand:
             self.complete = False
             return
-        ids, own_paths = self._graph.ids_inside(host), host.written.get("paths") or {}
+        ids, own_paths = self._graph.ids_inside(host), host.metadata.paths or {}
         for branch, changes in self._granted_under(fit.kind.top, fit, rank, granted)[0]:
             if paths := changes.get("paths", branch.metadata.paths):
                 changes["paths"] = {
@@ -71,11 +71,11 @@ class Subgraph:
             if branch.metadata.rank >= 0:
                 changes["rank"] = rank
             parent = host.id if branch.vertex.parent == ROOT else ids[branch.vertex.parent]
-            self._add(ids[branch.index], parent, branch.vertex.written, changes)
+            self._add(ids[branch.index], parent, branch.vertex, changes)
 
-    def _add(self, own: int, parent: int | None, written: dict[str, Any], changes: dict[str, Any]) -> None:
+    def _add(self, own: int, parent: int | None, vertex: Vertex, changes: dict[str, Any]) -> None:
         graph = self._graph
-        metadata = written.copy()
+        metadata = vertex.written
         metadata.pop("exclusive", None)
         if "uniq_id" in metadata and "id" in metadata and not graph.names:
             metadata["uniq_id"] = own
