@@ -25,7 +25,11 @@ _USES: dict[str, dict[str, tuple[str, ...]]] = {
         "jobs": ("jobs", "cancel", "release", "extend", "hold", "unhold", "pause", "resume", "usage"),
         "gangs": ("gangs", "gang"),
     },
-    "See what is going on": {"top": ("top",), "planning": ("why", "plan"), "resources": ("resources",)},
+    "See what is going on": {
+        "top": ("top",),
+        "planning": ("why", "plan"),
+        "resources": ("resources", "queues"),
+    },
     "Look after the machine": {
         "resources": ("drain", "undrain", "shrink"),
         "planning": ("reserve",),

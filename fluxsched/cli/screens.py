@@ -11,14 +11,15 @@ from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError
 from fluxsched.cli.connection import Daemon
-from fluxsched.cli.output import table, user_name
-from fluxsched.cli.timeline import draw_plan, fetch_plan
+from fluxsched.cli.output import cut, table, user_name
+from fluxsched.cli.timeline import cores_and_gpus, draw_plan, fetch_plan
 from fluxsched.cli.times import from_now
 from fluxsched.formats.errors import counted
 from fluxsched.formats.idset import bits, format_idset, parse_idset, parse_mask
 
 _LEGEND = ". idle  + partly held  # held  x down"
 _DEEPEST = 2**16
+_MOST_COUNTS = 4  # `fluxsched resources` has them all
 
 
 class Line(NamedTuple):
@@ -39,13 +40,20 @@ def summary(status: wire.Status, columns: int) -> Iterator[Line]:
     jobs = f"{status.running - status.paused} running, {status.paused} paused, {status.waiting} waiting"
     yield Line(f"{jobs}; policy {status.policy}", "heading")
     size = max(4, min(50, columns - 45))
-    for name, kind in (("nodes", "nodes"), ("cores", "cores"), ("GPUs", "gpus")):
-        held, usable, total = (getattr(each, kind) for each in (status.held, status.usable, status.total))
+    shares = status.held_in_shares or status.held
+    bars = [
+        ("nodes", status.held.nodes, status.usable.nodes, status.total.nodes),
+        ("cores", shares.cores, status.usable.cores, status.total.cores),
+        ("GPUs", shares.gpus, status.usable.gpus, status.total.gpus),
+        *((name, each.held, each.usable, each.total) for name, each in status.counts.items()),
+    ][: 3 + _MOST_COUNTS]
+    margin = min(16, max(len(name) for name, *_ in bars))
+    for name, held, usable, total in bars:
         if total:
             full = min(size, ceil(size * held / total))
             bar = ("#" * full).ljust(size - ceil(size * (total - usable) / total), ".").ljust(size, "x")
             down = f", {total - usable} down" * (usable < total)
-            yield Line(f"{name:<6}{bar} {held}/{total} held{down}", "marks")
+            yield Line(f"{cut(name, margin):<{margin}} {bar} {held:.15g}/{total} held{down}", "marks")
 
 
 def _headed(lines: Iterator[str], style: str = "") -> list[Line]:
@@ -82,6 +90,17 @@ def _node_map(status: wire.Status, window: Window) -> list[Line]:
     ]
 
 
+def _gpu_marks(node: wire.Node, gpus: str) -> str:
+    held = dict.fromkeys(bits(parse_mask(gpus)), 0.0)
+    for holder in node.holders:
+        for gpu in bits(parse_mask(holder.gpus)):
+            held[gpu] = held.get(gpu, 0) + holder.gpu_shares.get(gpu, 1)
+    return "".join(
+        "x" if gpu in node.drained_gpus else "#" if share > 0.9995 else "+" if share else "."
+        for gpu, share in held.items()
+    )
+
+
 def nodes(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
     ranks = _present(status)[window.offset : window.offset + max(1, window.rows - 1)]
     if not ranks:
@@ -89,16 +108,16 @@ def nodes(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
     graph = daemon.call(wire.GRAPH, wire.GraphWish(format_idset(ranks), len(ranks)))
     rows = []
     for node in graph.nodes:
-        whole, cores, gpus = graph.kinds[node.kind].node, 0, 0
+        whole, cores = graph.kinds[node.kind].node, 0
         for holder in node.holders:
-            cores, gpus = cores | parse_mask(holder.cores), gpus | parse_mask(holder.gpus)
+            cores |= parse_mask(holder.cores)
         total = parse_mask(whole.cores).bit_count()
         bar = ("#" * ceil(8 * cores.bit_count() / max(1, total))).ljust(8, ".")
         rows.append(
             (
                 *(node.host, ("busy" if node.holders else "idle") if node.up else "down"),
                 f"{bar} {cores.bit_count()}/{total}",
-                "".join(".#"[gpus >> gpu & 1] for gpu in bits(parse_mask(whole.gpus))),
+                _gpu_marks(node, whole.gpus),
                 daemon.labels([holder.id for holder in node.holders if holder.id is not None]),
             )
         )
@@ -114,19 +133,9 @@ def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
     for job in found.waiting[window.offset :][: window.rows - 1]:
         with suppress(ApiError):  # it has just ended
             record = daemon.call(api.JOB, api.JobRef(job.id))
-            rows.append(
-                (
-                    *(
-                        daemon.label(job.id),
-                        user_name(job.user),
-                        job.gang or record.name,
-                        job.cores,
-                        job.gpus,
-                    ),
-                    *(from_now(job.start, found.now), record.reason_pending),
-                )
-            )
-    header = ("WAITING", "USER", "NAME", "CORES", "GPUS", "START", "REASON")
+            who = daemon.label(job.id), user_name(job.user), job.gang or record.name, job.queue
+            rows.append((*who, *cores_and_gpus(job), from_now(job.start, found.now), record.reason_pending))
+    header = ("WAITING", "USER", "NAME", "QUEUE", "CORES", "GPUS", "START", "REASON")
     return _headed(table(header, rows, widest=16)) if rows else []
 
 

@@ -26,6 +26,11 @@ def fetch_plan(daemon: Daemon, limit: int) -> wire.Plan:
     return plan
 
 
+def cores_and_gpus(job: wire.Planned) -> tuple[str, str]:
+    held = job.shares or job
+    return f"{held.cores:.15g}", f"{held.gpus:.15g}"
+
+
 def draw_plan(plan: wire.Plan, label: Callable[[int], str], columns: int) -> Iterator[str]:
     now = plan.now
     rows: list[tuple[object, ...]] = []
@@ -33,7 +38,7 @@ def draw_plan(plan: wire.Plan, label: Callable[[int], str], columns: int) -> Ite
     for job in (*plan.running, *plan.waiting):
         name = label(job.id) + (f" ({job.gang})" if job.gang else "")
         times = from_now(job.start, now) or "unknown", from_now(job.end, now) or "-"
-        rows.append((name, job.state, user_name(job.user), job.nodes or "-", job.cores, job.gpus, *times))
+        rows.append((name, job.state, user_name(job.user), job.nodes or "-", *cores_and_gpus(job), *times))
         spans.append(("=" if job.state == "pending" else "#", job.start, job.end))
     horizon = max((when for _, *both in spans for when in both if when), default=now)
     for each in plan.reservations:

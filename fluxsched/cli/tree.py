@@ -58,7 +58,17 @@ def _node(node: wire.Node, kind: wire.NodeKind, label: Label) -> _Branch:
     branch = _domain(f"{node.host} (target {node.target}, {state})", kind.node, node.holders, label)
     branch.children.extend(_Branch(text, []) for text in _links(kind.links))
     branch.children.extend(_Branch(f"one card: GPUs {gpus}", []) for gpus in kind.cards)
-    return branch._replace(text=f"{branch.text}  {','.join(node.properties)}".rstrip())
+    branch.children.extend(
+        _Branch(f"GPU {gpu} is drained" + (reason and f": {reason}"), [])
+        for gpu, reason in sorted(node.drained_gpus.items())
+    )
+    return branch._replace(
+        text="  ".join([branch.text, *_counts(kind.counts), ",".join(node.properties)]).rstrip()
+    )
+
+
+def _counts(counts: dict[str, int]) -> list[str]:
+    return [f"{name}={amount}" for name, amount in counts.items()]
 
 
 def _domain(name: str, domain: wire.Domain, holders: list[wire.Holder], label: Label) -> _Branch:
@@ -78,8 +88,17 @@ def _domain(name: str, domain: wire.Domain, holders: list[wire.Holder], label: L
 
 def _holder(holder: wire.Holder, label: Label) -> str:
     who = "kept for a job to come" if holder.id is None else f"job {label(holder.id)}"
-    contents = _contents(parse_mask(holder.cores), parse_mask(holder.gpus), holder.memory)
-    return f"{who}{' (paused)' * holder.paused}: {contents}"
+    cores, gpus = (
+        parse_mask(ids) & ~sum(1 << each for each in shares)
+        for ids, shares in ((holder.cores, holder.core_shares), (holder.gpus, holder.gpu_shares))
+    )
+    contents = [
+        _contents(cores, gpus, holder.memory),
+        *(f"{share:g} of core {core}" for core, share in holder.core_shares.items()),
+        *(f"{share:g} of GPU {gpu}" for gpu, share in holder.gpu_shares.items()),
+        *_counts(holder.counts),
+    ]
+    return f"{who}{' (paused)' * holder.paused}: {'  '.join(filter(None, contents))}"
 
 
 def _links(links: list[wire.GpuLink]) -> Iterator[str]:

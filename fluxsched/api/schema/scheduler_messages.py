@@ -102,6 +102,13 @@ class PlanWish(Params):
     limit: Limit = 100  # of the running jobs that end first, and of the waiting ones that go first
 
 
+class Shares(Result, omit_defaults=False):
+    """Cores and GPUs, where a share of one counts as that share."""
+
+    cores: float
+    gpus: float
+
+
 class Planned(Result):
     """A job, or a waiting gang under the id of its first member. An absent time is unknown or never."""
 
@@ -115,6 +122,8 @@ class Planned(Result):
     start: float | None = None
     end: float | None = None
     gang: str = ""
+    queue: str = ""
+    shares: Shares | None = None  # where it has only shares of some of those cores or GPUs
 
 
 class Plan(Result):
@@ -171,6 +180,7 @@ class NodeKind(Result):
     node: Domain
     links: list[GpuLink] = field(default_factory=list)
     cards: list[str] = field(default_factory=list)  # the GPUs of each card that is split into several
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 class Holder(Result):
@@ -179,6 +189,9 @@ class Holder(Result):
     gpus: str = ""
     memory: int = 0
     paused: bool = False
+    core_shares: dict[int, float] = field(default_factory=dict)  # by id, where it has only a share
+    gpu_shares: dict[int, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 class Node(Result):
@@ -189,6 +202,7 @@ class Node(Result):
     groups: dict[str, str] = field(default_factory=dict)  # its rack and so on, by level
     properties: list[str] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
+    drained_gpus: dict[int, str] = field(default_factory=dict)  # each one's reason, by id
 
 
 class GraphWish(Params):
@@ -209,6 +223,14 @@ class Amounts(Result, omit_defaults=False):
     gpus: int
 
 
+class Count(Result, omit_defaults=False):
+    """A named amount, summed over the nodes, groups or cluster that have it."""
+
+    total: int
+    usable: int
+    held: int
+
+
 class Status(Result, omit_defaults=False):
     """The node sets are idsets. `busy` nodes are wholly or partly held, and `partial` ones partly."""
 
@@ -224,6 +246,47 @@ class Status(Result, omit_defaults=False):
     down: str
     busy: str
     partial: str
+    held_in_shares: Shares | None = None  # `held` counts a core or GPU however little of it is held
+    counts: dict[str, Count] = field(default_factory=dict)
+    drained_gpus: int = 0  # they are not `usable`
+
+
+class Gpus(Params):
+    """The GPUs with these ids, an idset, on each of the targets, an idset or a hostlist."""
+
+    targets: str
+    gpus: str
+    reason: Name = ""
+
+
+class DrainedDevice(Result, omit_defaults=False):
+    """The device with this id on each of these nodes. A drive of a chassis is on none."""
+
+    type: str
+    id: str
+    reason: str
+    targets: str
+    hosts: str
+
+
+class DrainedDevices(Result):
+    drained: list[DrainedDevice]
+
+
+class Queue(Result, omit_defaults=False):
+    name: str
+    default: bool
+    policy: str
+    exclusive: bool
+    max_time_limit: float  # 0: none
+    nodes: int
+    hosts: str
+    waiting: int
+    running: int
+
+
+class Queues(Result):
+    queues: list[Queue]
 
 
 WHY = Method("why", AnyJob, Why)
@@ -232,9 +295,13 @@ PLAN = Method("plan", PlanWish, Plan)
 GANGS = Method("gangs", Nothing, Gangs)
 GRAPH = Method("graph", GraphWish, Graph)
 STATUS = Method("status", Nothing, Status)
+QUEUES = Method("queues", Nothing, Queues)
+DRAINED = Method("drained", Nothing, DrainedDevices)
 RESERVATIONS = Method("reservations", Nothing, Reservations)
 RESERVE = Method("reserve", Reserve, Reservation, owner_only=True)
 UNRESERVE = Method("unreserve", ReservationRef, Done, owner_only=True)
+DRAIN_GPUS = Method("drain_gpus", Gpus, DrainedDevices, owner_only=True)
+UNDRAIN_GPUS = Method("undrain_gpus", Gpus, Done, owner_only=True)
 PAUSE = Method("pause", AnyJob, Done, owner_only=True)
 RESUME = Method("resume", AnyJob, Done, owner_only=True)
 

@@ -10,11 +10,16 @@ from typing import Protocol
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError, Caller, Code, Handlers
+from fluxsched.api.server import scheduler_machine as machine
 from fluxsched.api.server import scheduler_views as views
-from fluxsched.core import STOPPED, Core, Event, events, status
+from fluxsched.core import STOPPED, Cluster, Core, Event, events, status
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import quoted
+from fluxsched.formats.idset import format_mask, parse_idset
 from fluxsched.formats.targets import select_targets
+from fluxsched.formats.topology import Device
+
+MAX_GPUS = 4096  # in one request, each of which is stored
 
 
 class Scheduler(Protocol):
@@ -79,6 +84,18 @@ class SchedulerChanges:
         self._store("the deletion", events.Unreserve(wish.name), again)
         return api.Done()
 
+    def drain_gpus(self, caller: Caller, wish: wire.Gpus) -> wire.DrainedDevices:
+        cluster = core_of(self._scheduler).cluster
+        gpus = _gpus(cluster, wish)
+        self._store("the drain", events.Drain(gpus, wish.reason), *_as_they_are(cluster, gpus))
+        return machine.drained(cluster, gpus)
+
+    def undrain_gpus(self, caller: Caller, wish: wire.Gpus) -> api.Done:
+        cluster = core_of(self._scheduler).cluster
+        gpus = _gpus(cluster, wish)
+        self._store("the undrain", events.Undrain(gpus), *_as_they_are(cluster, gpus))
+        return api.Done()
+
     def pause(self, caller: Caller, wish: wire.AnyJob) -> api.Done:
         if not core_of(self._scheduler).job(wish.id):
             raise unknown_job(wish.id)
@@ -92,6 +109,26 @@ class SchedulerChanges:
             raise ApiError(Code.WRONG_STATE, f"job {wish.id} is not paused")
         self._scheduler.tell(events.Resume(wish.id))
         return api.Done()
+
+
+def _gpus(cluster: Cluster, wish: wire.Gpus) -> tuple[Device, ...]:
+    ranks, ids = select_targets(wish.targets, cluster.ranks, cluster.hosts), parse_idset(wish.gpus)
+    if not 0 < len(ranks) * len(ids) <= MAX_GPUS:
+        raise ApiError(Code.INVALID_PARAMS, f"name 1 to {MAX_GPUS} GPUs at once, not {len(ranks) * len(ids)}")
+    for rank in ranks:
+        has = cluster.type_of[rank].gpu_ids
+        if missing := [each for each in ids if not has >> each & 1]:
+            instead = f"its GPUs are {format_mask(has)}" if has else "it has none"
+            raise ApiError(Code.NOT_FOUND, f"{cluster.hosts.name(rank)} has no GPU {missing[0]}: {instead}")
+    return tuple(Device(machine.GPU, str(each), rank) for rank in ranks for each in ids)
+
+
+def _as_they_are(cluster: Cluster, devices: tuple[Device, ...]) -> list[Event]:
+    """The events that bring these devices back to their present state."""
+    by_reason: dict[str, list[Device]] = {}
+    for device in filter(cluster.drained.__contains__, devices):
+        by_reason.setdefault(cluster.drained[device], []).append(device)
+    return [events.Undrain(devices), *(events.Drain(tuple(some), why) for why, some in by_reason.items())]
 
 
 def _free_name(core: Core) -> str:

@@ -12,6 +12,7 @@ import msgspec
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import Caller, Handlers
+from fluxsched.api.server import scheduler_machine as machine
 from fluxsched.api.server import scheduler_views as views
 from fluxsched.api.server.scheduler_changes import Scheduler, core_of, unknown_job
 from fluxsched.core import Core, PendingJob, RunningJob, Slices, explain_wait, next_to_end, status, upcoming
@@ -90,17 +91,23 @@ class SchedulerMethods:
         return api.Jobs(sorted(records, key=lambda record: record.id))
 
     def resources(self, caller: Caller, wish: api.Nothing) -> api.Resources:
-        return views.resources(self._core)
+        return machine.resources(self._core)
 
     def status(self, caller: Caller, wish: api.Nothing) -> wire.Status:
-        return views.status(self._core)
+        return machine.status(self._core)
+
+    def drained(self, caller: Caller, wish: api.Nothing) -> wire.DrainedDevices:
+        return machine.drained(self._core.cluster, self._core.cluster.drained)
+
+    def queues(self, caller: Caller, wish: api.Nothing) -> wire.Queues:
+        return machine.queues(self._core)
 
     def graph(self, caller: Caller, wish: wire.GraphWish) -> wire.Graph:
         cluster = self._core.cluster
         ranks = (
             select_targets(wish.targets, cluster.ranks, cluster.hosts) if wish.targets else cluster.present
         )
-        return views.graph(self._core, ranks, wish.limit)
+        return machine.graph(self._core, ranks, wish.limit)
 
     def gangs(self, caller: Caller, wish: api.Nothing) -> wire.Gangs:
         return wire.Gangs([views.gang_record(gang) for gang in status.gang_statuses(self._core, time.time())])

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fluxsched.api.server import scheduler_views
+from fluxsched.api.server import scheduler_machine
 from fluxsched.core import Core, Placement, status
 from fluxsched.daemon.metrics.counters import Counters, Histogram
 
@@ -77,7 +77,8 @@ class Metrics(Collector):
             core = counters.scheduler.core
             yield _gauge("ready", "Whether the scheduler is connected to its job manager.", core is not None)
             yield from _of_decisions(counters)
-            yield from _of_core(core) if core else ()
+            for section in (_of_core, _of_queues):
+                yield from section(core) if core else ()
 
 
 def _of_decisions(counters: Counters) -> Iterator[Metric]:
@@ -93,27 +94,40 @@ def _of_decisions(counters: Counters) -> Iterator[Metric]:
 
 
 def _of_core(core: Core) -> Iterator[Metric]:
-    cluster, now = core.cluster, scheduler_views.status(core)
+    cluster, now = core.cluster, scheduler_machine.status(core)
     yield _gauge("queue_depth", "Jobs that wait in the scheduler's queue.", now.waiting)
     yield _gauge("running_jobs", "Jobs that hold resources, paused ones included.", now.running)
     yield _gauge("paused_jobs", "Jobs that are paused, pausing or resuming.", now.paused)
     total, up, held = (
         {name: getattr(each, name) for name in _RESOURCES} for each in (now.total, now.usable, now.held)
     )
+    assert now.held_in_shares
+    held |= {"cores": now.held_in_shares.cores, "gpus": now.held_in_shares.gpus}
+    for name, count in now.counts.items():
+        total[name], up[name], held[name] = count.total, count.usable, count.held
+    yield _gauge("drained_gpus", "GPUs that were taken out of service one by one.", now.drained_gpus)
     yield _by_resource("resources", "What the machine has.", total)
     yield _by_resource("resources_up", "What is up.", up)
     yield _by_resource("resources_held", "What jobs hold, or is kept for them.", held)
-    used = {name: min(1.0, held[name] / total[name]) if total[name] else 0.0 for name in _RESOURCES}
+    used = {name: min(1.0, held[name] / total[name]) if total[name] else 0.0 for name in total}
     yield _by_resource("utilization_ratio", "The share of the machine that is held.", used)
     view = status.free_now(core)
     _, idle_cores, idle_gpus = cluster.totals(Placement(view.idle & cluster.up, {}))
     down = [view.partial[rank] for rank in view.open - cluster.up]
-    cores = view.partial_cores - sum(share[0].bit_count() for share in down)
-    gpus = view.partial_gpus - sum(share[1].bit_count() for share in down)
+    cores = view.partial_cores - sum(share.cores.bit_count() for share in down)
+    gpus = view.partial_gpus - sum(share.gpus.bit_count() for share in down)
     scattered = {"cores": cores / (cores + idle_cores or 1), "gpus": gpus / (gpus + idle_gpus or 1)}
     yield _by_resource(
         "fragmentation_ratio", "The share of what is free that is on partly used nodes.", scattered
     )
+
+
+def _of_queues(core: Core) -> Iterator[Metric]:
+    jobs = GaugeMetricFamily(_PREFIX + "queue_jobs", "Jobs of each named queue.", labels=["queue", "state"])
+    for each in scheduler_machine.queues(core).queues:
+        jobs.add_metric([each.name, "waiting"], each.waiting)
+        jobs.add_metric([each.name, "running"], each.running)
+    yield jobs
 
 
 def _of_manager(service: "ManagerService") -> Iterator[Metric]:
