@@ -1,14 +1,17 @@
 """What a switch to this scheduler would change in an instance. It only reads."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
-from fluxsched.core import Core, Decision, Deny, Evict, Hibernate, Inventory, Refused, Stop, events
+from fluxsched.core import Core, Decision, Deny, Evict, Hibernate, Inventory, Refused, Stop, events, union
 from fluxsched.fluxion import survey, tables
 from fluxsched.fluxion.broker import Broker
+from fluxsched.fluxion.inherited_marks import read_marks
+from fluxsched.fluxion.site import Marked
 from fluxsched.fluxion.survey import ActiveJob
 from fluxsched.fluxion.takeover import Takeover
 from fluxsched.formats.errors import FormatError
@@ -37,6 +40,7 @@ class Findings(Struct):
     inventory: list[str] = field(default_factory=list)
     ended: list[JobChange] = field(default_factory=list)
     changed: list[JobChange] = field(default_factory=list)
+    marked: Marked | None = None  # in Fluxion, if it is loaded
 
     @property
     def differences(self) -> int:
@@ -56,11 +60,18 @@ async def check_switch(
     findings = Findings(takeover.taken, takeover.unmatched + takeover.overridden)
     resources = await survey.read_inventory(broker)
     key = _read_key(resources, findings)
-    if await survey.runs_fluxion(broker) and not configuration.keys() & set(tables.MODULES):
+    fluxion = await survey.runs_fluxion(broker)
+    if fluxion and not configuration.keys() & set(tables.MODULES):
         findings.configuration += _unwritten_defaults(takeover, key)
     topology = describe(resources, key.topology if key else Topology())
     inventory = Inventory.of(resources, await survey.read_up(broker) & resources.ranks, topology)
-    trial = _Trial(Core(takeover.settings, inventory), findings, now)
+    core = Core(takeover.settings, inventory)
+    if fluxion:
+        findings.marked = marked = await read_marks(broker, resources, key, core.cluster)
+        findings.kept += _describe_marks(marked)
+        for name, hosts in marked.properties.items():  # waiting jobs may require them
+            core.apply(events.Update(property_add={name: union(map(core.cluster.hosts.ranks, hosts))}), now)
+    trial = _Trial(core, findings, now)
     jobs = {job.id: job async for job in survey.active_jobs(broker)}
     trial.run(list(jobs.values()), key, configuration, await survey.stopped_queues(broker))
     return findings
@@ -75,6 +86,15 @@ def _read_key(resources: ResourceSet, findings: Findings) -> SchedulingKey | Non
     for kind, count in key.ignored.items() if key else ():
         findings.inventory.append(f"the graph's {count} of type {kind} would not be scheduled")
     return key
+
+
+def _describe_marks(marked: Marked) -> Iterator[str]:
+    yield from (f"{path} stays down" for path in sorted(marked.nodes))
+    for devices, state in ((marked.down, "down"), (marked.up, "up")):
+        for kind, count in Counter(each.type for each in devices).items():
+            yield f"{count} of type {kind} stay{'s' * (count == 1)} {state}"
+    for name, hosts in marked.properties.items():
+        yield f"the property {name} stays on {len(hosts)} node{'s' * (len(hosts) > 1)}"
 
 
 def _unwritten_defaults(takeover: Takeover, key: SchedulingKey | None) -> Iterator[str]:

@@ -1,28 +1,27 @@
 """The three methods of Fluxion's that a site's services call: they mark parts of the graph by their paths.
 
-As in Fluxion, a part is out of service while it or anything above it is marked down, and only a node's
+As in Fluxion, a node is out of service while it or any group above it is marked down, and only a node's
 properties bear on jobs. Unlike Fluxion's, these marks outlast a restart.
 """
 
 import errno
-import re
 from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core import Core, Event, events, union
+from fluxsched.fluxion.graph_paths import Part, find_part
 from fluxsched.fluxion.site import Site
 from fluxsched.formats.constraint import check_property_name
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
-from fluxsched.formats.idset import bits
 from fluxsched.formats.scheduling import SchedulingKey
 from fluxsched.formats.topology import Device
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.message import Message
 
-_ROOT = "/cluster0"  # of the graph that Fluxion makes from an R that has none
 _REASON = "marked down by sched-fluxion-resource.set_status"
 
 _Paths = str | Annotated[list[str], Meta(min_length=1)]
@@ -59,10 +58,13 @@ class Marks:
         self._site, self._core, self._key, self._tell = site, core, key, tell
         self._flux_up = core.cluster.up.copy()
         self._down = BitMap()
-        self._apply_status(BitMap(), [])
-        for name, paths in site.kept.properties.items():
+        self._as_down = {device for device, _ in key.topology.drained} if key else set()  # in the graph
+        marked = site.kept.marked
+        self._apply_nodes(BitMap())
+        self._apply_devices(marked.down, marked.up)
+        for name, hosts in marked.properties.items():
             for having in (True, False):
-                self._apply_property(name, [path for path in paths if paths[path] == having], having)
+                self._apply_property(name, [host for host in hosts if hosts[host] == having], having)
         self.methods: dict[str, Callable[[bytes | None], object]] = {
             "set_status": self._set_status,
             "set_property": self._set_property,
@@ -84,45 +86,42 @@ class Marks:
         self._flux_up = (self._flux_up | update.up) - update.down - update.shrink
         update.up = update.up - self._down
 
-    def _find(self, path: str) -> tuple[BitMap, list[Device]] | None:
-        """The nodes and the devices at a path or below it."""
-        if self._key and (found := self._key.find(path)):
-            return found
-        cluster = self._core.cluster
-        if path == _ROOT:
-            return cluster.ranks, []
-        if not (inside := re.fullmatch(rf"{_ROOT}/([\w.-]+)(?:/(.+))?", path, re.ASCII)):
-            return None
-        ranks, part = cluster.hosts.ranks(inside[1]), inside[2]
-        if not part:
-            return (ranks, []) if ranks else None
-        gpus = [(rank, str(gpu)) for rank in ranks for gpu in bits(cluster.type_of[rank].gpu_ids)]
-        devices = [Device("gpu", gpu, rank) for rank, gpu in gpus if part == f"gpu{gpu}"]
-        return (BitMap(), devices) if devices else None
+    def _find(self, path: str) -> Part:
+        if (part := find_part(path, self._key, self._core.cluster)) is None:
+            raise _NoSuchPath(path)
+        return part
 
     def _set_status(self, payload: bytes | None) -> None:
-        wish = _read_status(payload)
-        path, down = wish.resource_path, self._site.kept.down
-        if (found := self._find(path)) is None:
-            raise _NoSuchPath(path)
-        if not any(found):
+        wish, marked = _read_status(payload), self._site.kept.marked
+        path, down = wish.resource_path, wish.status == "down"
+        ranks, devices = self._find(path)
+        if ranks:
+            self._site.keep(
+                marked=replace(marked, nodes=marked.nodes | {path} if down else marked.nodes - {path})
+            )
+            self._apply_nodes(ranks)
+        elif devices:
+            going, coming = (set(devices), set()) if down else (set(), set(devices))
+            up = marked.up - going | coming & self._as_down
+            self._site.keep(marked=replace(marked, down=marked.down - coming | going, up=up))
+            self._apply_devices(going, coming)
+        else:
             raise FormatError(f"{quoted(path)} has no node, GPU or drive: nothing else can be marked down")
-        self._site.keep(down=down | {path} if wish.status == "down" else down - {path})
-        self._apply_status(found[0], [] if found[0] else found[1])
 
-    def _apply_status(self, ranks: BitMap, devices: list[Device]) -> None:
-        """`ranks` and `devices` come up, unless a mark still keeps them down."""
-        marked = list(filter(None, map(self._find, self._site.kept.down)))
-        self._down = union(nodes for nodes, _ in marked)
-        drained = {device for nodes, below in marked if not nodes for device in below}
-        up = self._core.cluster.up
-        coming, going = (ranks & self._flux_up) - self._down - up, self._down & up
+    def _apply_nodes(self, ranks: BitMap) -> None:
+        """`ranks` come up, unless Flux or a mark keeps them down."""
+        cluster = self._core.cluster
+        parts = (find_part(path, self._key, cluster) for path in self._site.kept.marked.nodes)
+        self._down = union(part.ranks for part in parts if part)
+        coming, going = (ranks & self._flux_up) - self._down - cluster.up, self._down & cluster.up
         if coming or going:
             self._tell(events.Update(coming, going))
-        if back := tuple(device for device in devices if device not in drained):
-            self._tell(events.Undrain(back))
-        if out := tuple(device for device in devices if device in drained):
-            self._tell(events.Drain(out, _REASON))
+
+    def _apply_devices(self, going: set[Device], coming: set[Device]) -> None:
+        if going:
+            self._tell(events.Drain(tuple(sorted(going, key=repr)), _REASON))
+        if coming:
+            self._tell(events.Undrain(tuple(sorted(coming, key=repr))))
 
     def _set_property(self, payload: bytes | None) -> object:
         wish = _read_set(payload)
@@ -134,24 +133,21 @@ class Marks:
 
     def _change_property(self, name: str, where: str | list[str], having: bool) -> object:
         check_property_name(name)
-        paths, kept = [where] if isinstance(where, str) else where, self._site.kept.properties
-        for path in paths:
-            if self._find(path) is None:
-                raise _NoSuchPath(path)
-        self._site.keep(properties=kept | {name: kept.get(name, {}) | dict.fromkeys(paths, having)})
-        self._apply_property(name, paths, having)
+        marked, hosts = self._site.kept.marked, self._core.cluster.hosts
+        named = [
+            hosts.name(rank)
+            for path in ([where] if isinstance(where, str) else where)
+            for rank in self._find(path).ranks
+            if hosts.name(rank) == path.rpartition("/")[2]
+        ]
+        changed = {name: marked.properties.get(name, {}) | dict.fromkeys(named, having)}
+        self._site.keep(marked=replace(marked, properties=marked.properties | changed))
+        self._apply_property(name, named, having)
         return {}
 
-    def _apply_property(self, name: str, paths: list[str], having: bool) -> None:
-        hosts = self._core.cluster.hosts
-        nodes = BitMap(
-            rank
-            for path in paths
-            for rank in (self._find(path) or (BitMap(),))[0]
-            if hosts.name(rank) == path.rpartition("/")[2]
-        )
-        if nodes:
-            change = {name: nodes}
+    def _apply_property(self, name: str, hosts: list[str], having: bool) -> None:
+        if ranks := union(map(self._core.cluster.hosts.ranks, hosts)):
+            change = {name: ranks}
             self._tell(
                 events.Update(property_add=change) if having else events.Update(property_remove=change)
             )

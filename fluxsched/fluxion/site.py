@@ -12,17 +12,26 @@ from fluxsched.fluxion import tables
 from fluxsched.fluxion.access import Access
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.scheduling import MatchFormat
+from fluxsched.formats.topology import Device
 
 FILE_NAME = "fluxion.json"
 
 
+class Marked(Struct):
+    """What a site's services have marked in Fluxion's graph."""
+
+    nodes: set[str] = field(default_factory=set)  # the paths of nodes and groups that are down
+    down: set[Device] = field(default_factory=set)
+    up: set[Device] = field(default_factory=set)  # although the graph says that they are down
+    properties: dict[str, dict[str, bool]] = field(default_factory=dict)  # set or removed, by name and host
+
+
 class Kept(Struct, frozen=True):
-    """What cannot be asked of Flux again. Paths are those of Fluxion's graph."""
+    """What cannot be asked of Flux again."""
 
     version: Literal[1] = 1
     arguments: tables.Arguments = field(default_factory=dict)  # of the modules that were unloaded
-    down: frozenset[str] = frozenset()
-    properties: dict[str, dict[str, bool]] = field(default_factory=dict)  # set or removed, by name and path
+    marked: Marked = field(default_factory=Marked)
 
 
 def load_kept(state_dir: Path) -> Kept:

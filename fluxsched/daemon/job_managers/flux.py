@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from fluxsched.api.schema.scheduler_messages import Why
-from fluxsched.api.server import scheduler_views as views
+from fluxsched.api.server import scheduler_machine
 from fluxsched.api.transport.security import Security
 from fluxsched.core import Settings
 from fluxsched.daemon.config import Config
@@ -111,6 +111,8 @@ class FluxManager(JobManager):
                 f"nothing was changed, because the switch would end {len(ended)} job{'s' * (len(ended) > 1)} "
                 f"({named}). `fluxsched flux-check` lists them, and --force switches anyway"
             )
+        if findings.marked is not None:
+            self._site.keep(marked=findings.marked)
         for job in ended:
             log.warning("the switch ends a job", job=job.id, why=job.what)
         for difference in findings.inventory:
@@ -167,4 +169,4 @@ class FluxManager(JobManager):
             return request.refuse(errno.EPERM, "Flux is in private mode")
         if not (self.daemon.scheduler and (core := self.daemon.scheduler.core)):
             return request.refuse(errno.EAGAIN, "the scheduler is still starting")
-        return request.reply(views.status(core))
+        return request.reply(scheduler_machine.status(core))

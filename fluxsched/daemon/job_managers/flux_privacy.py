@@ -18,7 +18,7 @@ from fluxsched.daemon.links.flux_gateway import BrokerCall
 from fluxsched.fluxion.access import Access, without_job_ids
 
 # The job manager's own methods only say that they are not served here.
-_OPEN = {method.name for method in (wire.NAMES, *api.METHODS)} - {"job", "jobs", "usage"}
+_OPEN = {"names", "drained", *(method.name for method in api.METHODS)} - {"job", "jobs", "usage"}
 _WHOLE_PLAN = 2**16
 
 
