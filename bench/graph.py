@@ -12,12 +12,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
-from fluxsched.formats.resource_set import parse_resource_set
+from bench.scripted import ScriptedManager
+from fluxsched.formats.resource_set import RawR, parse_resource_set
 from fluxsched.formats.scheduling import read_scheduling
+from fluxsched.protocol.framing import FrameReader, frame
+from fluxsched.protocol.message import from_parts
 
 _CORES = 96
 
@@ -75,26 +79,57 @@ def _times(path: Path) -> dict[str, float]:
     }
 
 
-def _daemon(folder: Path, path: Path) -> dict[str, float]:
-    serve = ["serve", "--state-dir", str(folder), "--resources", str(path)]
-    started = time.monotonic()
-    daemon = subprocess.Popen([sys.executable, "-m", "fluxsched", *serve], stderr=subprocess.DEVNULL)
+@contextmanager
+def _daemon(folder: Path, *flags: str) -> Iterator["subprocess.Popen[bytes]"]:
+    serve = [sys.executable, "-m", "fluxsched", "serve", "--state-dir", str(folder), *flags]
+    daemon = subprocess.Popen(serve, stderr=subprocess.DEVNULL)
     try:
-        with socket.socket(socket.AF_UNIX) as client:
-            while client.connect_ex(str(folder / "socket")):
-                assert daemon.poll() is None, "the daemon did not start"
-                time.sleep(0.02)
-            client.sendall(b'{"jsonrpc":"2.0","id":0,"method":"resources","params":{}}\n')
-            assert "result" in json.loads(client.makefile("rb").readline())
-        status = dict(line.split(":") for line in Path(f"/proc/{daemon.pid}/status").read_text().splitlines())
-        return {
-            "daemon_ready_s": time.monotonic() - started,
-            "daemon_peak_mb": int(status["VmHWM"].split()[0]) / 1024,
-            "daemon_kept_mb": int(status["VmRSS"].split()[0]) / 1024,
-        }
+        yield daemon
     finally:
         daemon.terminate()
         daemon.wait()
+
+
+def _memory(daemon: "subprocess.Popen[bytes]", folder: Path, name: str) -> dict[str, float]:
+    """Once it answers clients."""
+    with socket.socket(socket.AF_UNIX) as client:
+        while client.connect_ex(str(folder / "socket")):
+            assert daemon.poll() is None, "the daemon did not start"
+            time.sleep(0.02)
+        client.sendall(b'{"jsonrpc":"2.0","id":0,"method":"resources","params":{}}\n')
+        assert "result" in json.loads(client.makefile("rb").readline())
+    status = dict(line.split(":") for line in Path(f"/proc/{daemon.pid}/status").read_text().splitlines())
+    return {
+        f"{name}_peak_mb": int(status["VmHWM"].split()[0]) / 1024,
+        f"{name}_kept_mb": int(status["VmRSS"].split()[0]) / 1024,
+    }
+
+
+def _alone(folder: Path, path: Path) -> dict[str, float]:
+    with _daemon(folder, "--resources", str(path)) as daemon:
+        return _memory(daemon, folder, "alone")
+
+
+def _beside_a_broker(folder: Path, path: Path) -> dict[str, float]:
+    """A stand-in speaks for the broker on its socket: a real one would need gigabytes for this R."""
+    manager, frames = ScriptedManager(msgspec.json.decode(path.read_bytes(), type=RawR)), FrameReader()
+    address = str(path.with_name("broker"))
+    with (
+        socket.create_server(address, family=socket.AF_UNIX) as server,
+        _daemon(folder, "--flux", f"local://{address}") as daemon,
+        server.accept()[0] as link,
+    ):
+        link.sendall(b"\0")
+        while not manager.ready:
+            data = link.recv(2**16)
+            assert data, "the daemon left"
+            for message in (from_parts(parts) for parts in frames.feed(data) if isinstance(parts, list)):
+                if message.topic == "service.add":
+                    manager.outbox.append(message.reply())
+                else:
+                    manager.receive([message])
+            link.sendall(frame(manager.take()))
+        return _memory(daemon, folder, "beside_flux")
 
 
 def measure(quick: bool = False) -> dict[str, float]:
@@ -102,7 +137,8 @@ def measure(quick: bool = False) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         path = Path(name, "R.json")
         write_inventory(path, nodes)
-        return {"nodes": nodes, **_daemon(Path(name), path), **_times(path)}
+        memory = _alone(Path(name, "alone"), path) | _beside_a_broker(Path(name, "beside"), path)
+        return {"nodes": nodes, **_times(path), **memory}
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import click
 import msgspec
 
 from fluxsched.formats.idset import MAX_UNIT_ID
-from fluxsched.importers.discovery import find_node, resources_of
 
 
 @click.command()
@@ -27,6 +26,8 @@ def discover(sources: tuple[Path, ...], cores: int | None, hosts: str) -> None:
     rocm-smi or nvidia-smi. It may be gzipped, or - for standard input. Several sources describe one
     node together.
     """
+    from fluxsched.importers.discovery import find_node, resources_of
+
     node = find_node([sys.stdin.buffer if str(source) == "-" else source for source in sources])
     warnings = node.warnings()
     if cores:
