@@ -1,6 +1,6 @@
 """Reads the marks that a site's services have made in a Fluxion that is still loaded."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 from pyroaring import BitMap
 
 from fluxsched.core import Cluster
@@ -35,7 +35,7 @@ class _FoundGraph(Struct):
 
 
 class _FoundNodes(Struct):
-    R: R | None = None
+    found: R | None = field(default=None, name="R")
 
 
 async def read_marks(
@@ -45,7 +45,7 @@ async def read_marks(
     down = await broker.get(_FoundGraph, f"{RESOURCE}.find", {"criteria": "status=down", "format": "jgf"})
     marked = _read_down([each.metadata for each in down.R.graph.nodes] if down.R else [], key, cluster)
     wish = {"criteria": "status=up or status=down", "format": "rv1_nosched"}
-    nodes = (await broker.get(_FoundNodes, f"{RESOURCE}.find", wish)).R
+    nodes = (await broker.get(_FoundNodes, f"{RESOURCE}.find", wish)).found
     written = (nodes and nodes.execution.properties) or {}
     theirs: dict[str, BitMap] = {}
     for name, ranks in read_properties(written).items():
