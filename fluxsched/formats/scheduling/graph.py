@@ -196,6 +196,8 @@ class _Condenser:
         children: dict[int, list[int]] = defaultdict(list)
         for edge in edges:
             children[edge.source].append(edge.target)
+        for own in children.values():
+            own.sort()  # so that nodes compare alike in whatever order their edges come
         self._children = dict(children)
         self._roots = sorted(self._text.keys() - targets)
         if len(self._roots) + len(targets) > len(nodes) or not children.keys() <= self._text.keys():
@@ -237,7 +239,7 @@ class _Condenser:
             vertices = [self._vertex(*pair) for pair in zip(array("q", ids), parents, strict=False)]
             index = len(insides)
             insides.append(Inside(vertices, host.metadata.paths or {}))
-            if not self._graph.names and all("id" in each.written for each in vertices):
+            if all("id" in each.written for each in vertices):
                 self._insides[kind] = index  # otherwise the text alone does not say what a vertex is
         first = array("q", ids[:1] or [0])[0]
         offsets = array("q", map(sub, ids, repeat(first))).tobytes()
@@ -266,7 +268,8 @@ class _Condenser:
             text = text.replace(bytes(path)[:-1], b"\0")
         if rank := _RANK.search(own):
             text = text.replace(rank[0], b"\1")
-        return _UNIQUE_ID.sub(b"", text) if _UNIQUE_ID.search(own) else text
+        # A grant gets `uniq_id` back from the vertex's id, if that is a number.
+        return _UNIQUE_ID.sub(b"", text) if _UNIQUE_ID.search(own) and not self._graph.names else text
 
 
 def _parents(widths: Iterable[int]) -> Iterator[int]:
