@@ -23,6 +23,7 @@ from bench.workloads import Wish, flat_machine, whole_nodes
 from fluxsched.core import Settings
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.service.scheduler import SchedulerService
+from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.protocol.message import Message
 
 _NODES = 16_384
@@ -37,12 +38,12 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-class _Rig:
+class Rig:
     """It is also the scheduler's link."""
 
-    def __init__(self, folder: Path) -> None:
-        self.manager = ScriptedManager(flat_machine(_NODES).to_r())
-        self.service = SchedulerService(folder, Settings())
+    def __init__(self, folder: Path, resources: ResourceSet, settings: Settings) -> None:
+        self.manager = ScriptedManager(resources.to_r())
+        self.service = SchedulerService(folder, settings)
         self._sent = asyncio.Event()
         self.jobs = 0
         self.longest_turn = self.longest_snapshot = 0.0
@@ -60,7 +61,7 @@ class _Rig:
     def close(self) -> None:
         pass
 
-    async def connect(self) -> "_Rig":
+    async def connect(self) -> "Rig":
         return self
 
     async def watch_the_loop(self) -> None:
@@ -120,7 +121,7 @@ def _pinned(rng: random.Random, jobs: int) -> Iterator[dict[str, Any]]:
 async def _measure(workload: _Workload, jobs: int) -> dict[str, float]:
     rng = random.Random(1)
     with tempfile.TemporaryDirectory() as folder:
-        rig = _Rig(Path(folder))
+        rig = Rig(Path(folder), flat_machine(_NODES), Settings())
         manager, running = rig.manager, asyncio.create_task(rig.service.run(rig.connect))
         await rig.service.ready.wait()
         keep_collections_short()

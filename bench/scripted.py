@@ -30,9 +30,9 @@ class ScriptedManager:
         messages, self.outbox = self.outbox, []
         return messages
 
-    def alloc(self, job: int, jobspec: Any, priority: int = 16) -> None:
-        payload = {"id": job, "priority": priority, "userid": 0, "t_submit": time.time(), "jobspec": jobspec}
-        self.outbox.append(request("sched.alloc", payload))
+    def alloc(self, job: int, jobspec: Any, priority: int = 16, user: int = 0) -> None:
+        payload = {"id": job, "priority": priority, "userid": user, "t_submit": time.time()}
+        self.outbox.append(request("sched.alloc", payload | {"jobspec": jobspec}))
 
     def free(self, job: int) -> None:
         self.outbox.append(request("sched.free", {"id": job, "R": self.held.pop(job), "final": True}))

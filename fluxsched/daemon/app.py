@@ -202,6 +202,8 @@ class Daemon:
                 check_references(config, self.options.config, config.topology != self._started_with.topology)
             if config.api.listen != self._started_with.api.listen and config.api.listen:
                 check_endpoint(config.api.listen, security, binding=True)
+            if self.scheduler:
+                self.scheduler.with_counts(read_counts(config.counts))
             reload_job_manager = self._job_manager.prepare_reload(config, security)
             if self.scheduler and (settings := self._job_manager.settings(config)) != self.scheduler.settings:
                 self.scheduler.configure(settings)

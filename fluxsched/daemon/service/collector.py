@@ -6,6 +6,7 @@ unlike jobs. So whatever survives a slow collection is frozen, and later ones vi
 
 import gc
 import time
+from contextlib import suppress
 
 _SLOW = 0.002  # seconds
 _OLDEST = 2
@@ -40,3 +41,11 @@ def collect_everything() -> None:
         gc.collect()
         gc.freeze()
         _freezer.has_frozen = False
+
+
+def return_memory() -> None:
+    """glibc keeps what was freed, such as the tens of megabytes that reading a large inventory takes."""
+    import ctypes
+
+    with suppress(AttributeError, OSError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -18,7 +18,7 @@ from fluxsched.daemon.service.suspects import GuardedCore, GuardedRecordedCore, 
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.formats.topology import Stock, Topology
-from fluxsched.importers.counts import overlaid
+from fluxsched.importers.counts import check_scopes, overlaid
 from fluxsched.journal.recorded import RecordedCore
 from fluxsched.protocol.conversation import Conversation, Host, ShutDown
 from fluxsched.protocol.link import Link, LinkLost
@@ -57,7 +57,7 @@ class SchedulerService:
         self.on_turn: list[Callable[[float], None]] = []  # told how long each turn took
         self._overlay = overlay
         self._counts = counts  # the configuration's, which replace the job manager's of the same names
-        self._managers_counts: tuple[Stock, ...] = ()
+        self._described = Topology()  # without them
         self._journal = state_dir / JOURNAL_FOLDER if journal else None
         self._notes = StateStore(state_dir / FILE_NAME)
         self._recorded: RecordedCore | None = None
@@ -77,10 +77,17 @@ class SchedulerService:
             load_order(settings.order)
         self.settings = settings
 
+    def with_counts(self, counts: tuple[Stock, ...]) -> Topology:
+        """Raises FormatError where one of them is also a count of the nodes."""
+        topology = replace(self._described, stocks=overlaid(self._described.stocks, counts))
+        if counts:
+            check_scopes(topology)
+        return topology
+
     def recount(self, counts: tuple[Stock, ...]) -> None:
         if counts != self._counts and self._session and self.conversation and self.conversation.core:
             gone = (Stock(each.type, 0) for each in self._counts)
-            kept = (each for each in self._managers_counts if not each.id)
+            kept = (each for each in self._described.stocks if not each.id)
             topology = Topology(stocks=overlaid(overlaid(gone, kept), counts))
             self.tell(events.AddNodes(Inventory([], "", {}, BitMap(), topology=topology)))
         self._counts = counts
@@ -123,8 +130,8 @@ class SchedulerService:
 
     def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
         topology = self._overlay(resources, topology) if self._overlay else topology
-        self._managers_counts = topology.stocks or self._managers_counts
-        return replace(topology, stocks=overlaid(topology.stocks, self._counts))
+        self._described = topology
+        return self.with_counts(self._counts)
 
     def recall(self) -> dict[str, Any]:
         return self._notes.load()

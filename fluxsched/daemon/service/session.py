@@ -9,7 +9,7 @@ import structlog
 
 from fluxsched.core import Annotation, Core, Slices
 from fluxsched.daemon.service.annotating import Annotating
-from fluxsched.daemon.service.collector import collect_everything
+from fluxsched.daemon.service.collector import collect_everything, return_memory
 from fluxsched.protocol.conversation import Conversation
 from fluxsched.protocol.link import Link
 
@@ -131,6 +131,7 @@ class Session:
         for work in (self._annotating.keep_front(), self._annotating.keep_rest(), _keep_checking(core)):
             self._spawn(work)
         self._spawn(self._keep_standing())
+        return_memory()
         self._on_ready()
         log.info("scheduling", nodes=len(core.cluster.present), running=len(core.running))
 
