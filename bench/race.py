@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import cycle
 
 from bench.broker import become_the_job_manager, cpu_seconds, in_instance, resident_mb, session_members
 from bench.scripted import ScriptedManager
 from bench.workloads import CORES, GPUS, Wish, mixed, whole_nodes
 
 MACHINES = {"small": (128, 64, 0), "mixed": (16_384, CORES, GPUS), "deep": (1024, CORES, GPUS)}
+_PAIRS = 5
 _FLUXION = (
     "flux module load sched-fluxion-resource match-policy=first match-format=rv1_nosched"
     " && flux module load sched-fluxion-qmanager queue-policy="
@@ -139,21 +141,29 @@ def _has_fluxion() -> bool:
     return "fluxion" in listed.stdout
 
 
+def _run(workload: str, scheduler: str, seconds: int) -> dict[str, float]:
+    return in_instance("bench.race", [workload, scheduler, str(seconds)], *MACHINES[workload])
+
+
 def measure(quick: bool = False) -> dict[str, float]:
+    """Rates drift from run to run, so the floor and fluxsched run in turn, and each figure is a median."""
     if not shutil.which("flux"):
         return {}
-    schedulers = [name for name in SCHEDULERS if name != "fluxion" or (not quick and _has_fluxion())]
-    figures = {}
-    for workload, machine in MACHINES.items():
-        for scheduler in schedulers:
-            found = in_instance("bench.race", [workload, scheduler, "1" if quick else "8"], *machine)
-            figures |= {f"{workload}.{name}.{scheduler}": value for name, value in found.items()}
-    for name in [name.removesuffix(".fluxsched") for name in figures if name.endswith(".fluxsched")]:
-        for peer in schedulers:
-            if peer != "fluxsched" and figures[f"{name}.{peer}"]:
-                figures[f"{name}.fluxsched_over_{peer}"] = (
-                    figures[f"{name}.fluxsched"] / figures[f"{name}.{peer}"]
-                )
+    peers = ["flux-core", *(["fluxion"] if not quick and _has_fluxion() else [])]
+    seconds, figures = 1 if quick else 5, {}
+    for workload in MACHINES:
+        runs: dict[str, list[dict[str, float]]] = {"fluxsched": [], "floor": []}
+        for _ in range(1 if quick or workload == "deep" else _PAIRS):
+            for scheduler, found in runs.items():
+                found.append(_run(workload, scheduler, seconds))
+        runs |= {peer: [_run(workload, peer, seconds)] for peer in peers}
+        for scheduler, found in runs.items():
+            for name in found[0]:
+                figures[f"{workload}.{name}.{scheduler}"] = statistics.median(each[name] for each in found)
+                if scheduler != "fluxsched" and all(each[name] for each in found):
+                    pairs = zip(runs["fluxsched"], cycle(found))
+                    ratio = statistics.median(ours[name] / theirs[name] for ours, theirs in pairs)
+                    figures[f"{workload}.{name}.fluxsched_over_{scheduler}"] = ratio
     return figures
 
 

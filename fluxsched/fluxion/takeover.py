@@ -15,6 +15,8 @@ _POLICIES = ("fcfs", "easy", "hybrid", "conservative")
 _EXCLUSIVE = {"lonodex", "hinodex", "firstnodex", "node_exclusive=true"}
 _ORDERED = {"high", "hinode", "hinodex", "policy=high", "locality", "variation"}  # not from the low end
 _HYBRID_DEPTH = 64
+_ANY = 2**53
+_DEEPER = "queue-depth is not written: backfill looks at the whole queue, not at Fluxion's first 32 jobs"
 _DEPTHS = ("queue-depth", "max-queue-depth", "reservation-depth", "max-reservation-depth")
 # These only tune how Fluxion stores and walks its graph.
 _TUNING = ("load-allowlist", "load-format", "prune-filters", "reserve-vtx-vec", "update-interval")
@@ -118,10 +120,12 @@ class _Reading:
                 depths[key] = int(value)
             else:
                 self._unmatched(f"{key} = {value}: it is ignored")
-        seen = min(depths.get("queue-depth", 2**53), depths.get("max-queue-depth", 2**53))
+        seen = min(depths.get("queue-depth", _ANY), depths.get("max-queue-depth", _ANY))
         if policy != "fcfs" and seen < self.found.settings.plan_depth:
             self._unmatched(f"queue-depth = {seen}: a job is backfilled from any depth of the queue")
-        most = min(seen, depths.get("max-reservation-depth", 2**53))
+        elif policy != "fcfs" and seen == _ANY and _DEEPER not in self.found.taken:
+            self.found.taken.append(_DEEPER)
+        most = min(seen, depths.get("max-reservation-depth", _ANY))
         if policy == "conservative" and most < self.found.settings.plan_depth:
             return f"{theirs} to a depth of {most}", "hybrid", most
         return theirs, policy, min(most, depths.get("reservation-depth", _HYBRID_DEPTH))
