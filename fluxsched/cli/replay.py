@@ -91,6 +91,7 @@ def replay(
     from fluxsched.replay.compare import run_all, variants_of
     from fluxsched.replay.figures import measure, teams_of
     from fluxsched.replay.findings import findings_of
+    from fluxsched.replay.imitation import imitation_of
     from fluxsched.replay.outcome import NO_WINDOW, REAL, real_outcome
     from fluxsched.replay.readers import read_trace
     from fluxsched.replay.readers.columns import parse_column_map
@@ -134,7 +135,9 @@ def replay(
     base = configuration.settings(trace)
     base = base if order is None else replace(base, order=order)
     recorded = trace.recorded
-    variants = variants_of(base, policies or (_ALL if recorded else ()), with_own=not policies)
+    imitation = imitation_of(trace, recorded) if recorded and not (policies or config or load != 1) else None
+    trace.notes += [imitation.note()] if imitation else []
+    variants = variants_of(base, policies or (_ALL if recorded else ()), not policies, imitation)
     window = plots.window(trace, inventory) if plot else NO_WINDOW
     outcomes = run_all(trace, inventory, variants, window)
     teams = teams_of(trace, base)

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from fluxsched.core import Inventory, PolicyName, Settings
 from fluxsched.formats.errors import FluxschedError
+from fluxsched.replay.imitation import SITE, Imitation
 from fluxsched.replay.outcome import Outcome, Window
 from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.trace import Trace
@@ -24,36 +25,48 @@ def _work(number: int) -> Outcome:
     return _inherited[-1](number)
 
 
-def variants_of(base: Settings, policies: Sequence[PolicyName], with_own: bool) -> dict[str, Settings]:
-    """Settings by the name to show them under. A policy that is named holds for every queue."""
-    is_mixed = any(queue.policy not in (None, base.policy) for queue in base.queues)
-    own: dict[str, Settings] = {"configured" if is_mixed else base.policy: base} if with_own else {}
+class Variant(NamedTuple):
+    settings: Settings
+    imitation: Imitation | None = None
+
+
+def variants_of(
+    base: Settings, policies: Sequence[PolicyName], with_own: bool, imitation: Imitation | None
+) -> dict[str, Variant]:
+    """By the name to show them under. A policy that is named holds for every queue."""
+    variants = {SITE: Variant(base, imitation)} if imitation else {}
+    if with_own:
+        is_mixed = any(queue.policy not in (None, base.policy) for queue in base.queues)
+        variants["configured" if is_mixed else base.policy] = Variant(base)
     queues = tuple(replace(queue, policy=None) for queue in base.queues)
-    return own | {name: replace(base, policy=name, queues=queues) for name in policies}
+    return variants | {name: Variant(replace(base, policy=name, queues=queues)) for name in policies}
 
 
 def run_all(
-    trace: Trace, inventory: Inventory, variants: Mapping[str, Settings], window: Window
+    trace: Trace, inventory: Inventory, variants: Mapping[str, Variant], window: Window
 ) -> dict[str, Outcome]:
-    names, settings = list(variants), list(variants.values())
-    if len(settings) == 1:
+    names = list(variants)
+
+    def simulator(number: int) -> Simulator:
+        settings, imitation = variants[names[number]]
+        return Simulator(trace, inventory, settings, window, imitation)
+
+    if len(names) == 1:
         with _progress(names, len(trace.jobs)) as show:
-            simulator = Simulator(trace, inventory, settings[0], window)
-            return {names[0]: simulator.run(lambda done: show([done]))}
+            return {names[0]: simulator(0).run(lambda done: show([done]))}
     context = multiprocessing.get_context("fork")
-    done: Any = context.RawArray("q", len(settings))
+    done: Any = context.RawArray("q", len(names))
 
     def simulate(number: int) -> Outcome:
-        simulator = Simulator(trace, inventory, settings[number], window)
-        outcome = simulator.run(lambda count: done.__setitem__(number, count))
+        outcome = simulator(number).run(lambda count: done.__setitem__(number, count))
         done[number] = len(trace.jobs)
         return outcome
 
     _inherited.append(simulate)
     gc.freeze()  # or each worker's collector would touch, and so copy, the shared pages
     try:
-        with ProcessPoolExecutor(min(len(settings), os.cpu_count() or 1), context) as pool:
-            futures = [pool.submit(_work, number) for number in range(len(settings))]
+        with ProcessPoolExecutor(min(len(names), os.cpu_count() or 1), context) as pool:
+            futures = [pool.submit(_work, number) for number in range(len(names))]
             try:
                 with _progress(names, len(trace.jobs)) as show:
                     while wait(futures, 0.1).not_done:

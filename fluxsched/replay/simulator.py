@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import cached_property
 from heapq import heappop, heappush
 
 from msgspec import Struct
@@ -23,6 +24,8 @@ from fluxsched.core import (
     events,
 )
 from fluxsched.replay.holds import Holds
+from fluxsched.replay.imitation import Imitation
+from fluxsched.replay.intake import Intake, ShallowIntake
 from fluxsched.replay.outcome import NO_WINDOW, Outcome, Window
 from fluxsched.replay.trace import Trace
 
@@ -41,19 +44,29 @@ class _Holder(Struct, gc=False):
 
 class Simulator:
     def __init__(
-        self, trace: Trace, inventory: Inventory, settings: Settings, window: Window = NO_WINDOW
+        self,
+        trace: Trace,
+        inventory: Inventory,
+        settings: Settings,
+        window: Window = NO_WINDOW,
+        imitation: Imitation | None = None,
     ) -> None:
         """Placements are kept only for the runs that touch `window`."""
+        self._imitation = imitation or Imitation()
         self.core = Core(settings, inventory)
         self._trace, self._jobs, self._window = trace, trace.jobs, window
         self._outcome = Outcome(trace)
         self._holders: dict[int, _Holder] = {}  # a job's id is its index plus one
         self._frees: list[tuple[float, int]] = []  # a heap; an entry is stale unless its time is still due
         self._requeued: dict[int, tuple[float, float]] = {}  # since when, and the work left
-        self._holds = Holds(self.core, trace.jobs)
         self._unended = {id(job.after) for job in trace.jobs if job.after}  # runs that have a next one
         self._next_runs: dict[int, int] = {}  # those that have arrived, by the id() of the run before
         self._examples: dict[str, str] = {}  # denials that differ only in numbers and names are one reason
+
+    @cached_property
+    def _holds(self) -> Holds:
+        depths = self._imitation.depths
+        return Holds(ShallowIntake(self.core, depths) if depths else Intake(self.core), self._jobs)
 
     def run(
         self,
@@ -69,7 +82,8 @@ class Simulator:
         changes = self._trace.events[::-1]
         leaving = [(job.leaves, job_id) for job_id, job in enumerate(jobs, 1) if job.leaves is not None]
         leaving.sort(reverse=True)
-        submit = self._holds.submit
+        submit, intake = self._holds.submit, self._holds.intake
+        refresh = intake.refresh if isinstance(intake, ShallowIntake) else None
         submitted = freed = 0
         now = -math.inf
         while True:
@@ -105,7 +119,9 @@ class Simulator:
                     submit(submitted, job.ask, job.submit if job.queued is None else job.queued, now)
             while leaving and leaving[-1][0] <= now:
                 self._leave(leaving.pop()[1], now)
-            while self._carry_out(core.decide(now), now):
+            if refresh:
+                refresh(now)
+            while self._carry_out(core.decide(now), now) or (refresh and refresh(now)):
                 pass
             if watch and core.wake_at > now:
                 watch(now)
@@ -132,6 +148,7 @@ class Simulator:
 
     def _start(self, grant: Grant, now: float) -> None:
         outcome, index = self._outcome, grant.id - 1
+        now += self._imitation.delay
         if grant.id in self._requeued:
             since, run = self._requeued.pop(grant.id)
             outcome.breaks.setdefault(index, []).append((since, now))
@@ -191,7 +208,7 @@ class Simulator:
 
     def _account(self, index: int, holder: _Holder, now: float) -> None:
         """Book the time since the job last changed state. A paused job has lent its cores."""
-        outcome, seconds = self._outcome, now - holder.since
+        outcome, seconds = self._outcome, max(now - holder.since, 0.0)
         if self._jobs[index].leaves is not None:
             return
         if holder.left:

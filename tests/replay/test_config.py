@@ -61,3 +61,44 @@ def test_a_cancelled_job_starts_over_with_requeue(replay, files):
     figures, rows = replay(*files(trace), "--preempt", "cancel", "--requeue")
     assert (rows["1"]["end"], rows["1"]["finished"], figures["max_wait"]) == (5 * HOUR, 1, HOUR)
     assert (figures["lost_gpu_hours"], figures["preempted"]) == (8, 1)
+
+
+SACCT = "JobID|Submit|Elapsed|AllocTRES\n"
+
+
+@pytest.mark.parametrize(("tres", "flags"), [("gres/shard=2", ("--gpu-parts", 8)), ("gres/mps=25", ())])
+def test_slurms_shards_and_mps_are_shares_of_a_gpu(replay, files, tres, flags):
+    dump = SACCT + "".join(f"{job}|5|01:00:00|cpu=1,node=1,{tres}\n" for job in range(1, 6))
+    figures, rows = replay(*files(dump, "cores = 8\ngpus = 1"), *flags)
+    assert starts(rows) == [5, 5, 5, 5, HOUR + 5] and rows["1"]["gpu_share"] == 0.25
+    assert (figures["gpu_hours"], figures["gpu_utilization"]) == (1.25, 0.625)
+
+
+def test_slurms_licences_and_generic_resources_are_counts(replay, files):
+    sizes = ["license/solver@db=2", "license/solver@db=1", "gres/fpga=1", "gres/fpga:big=1", "gres/tape=1"]
+    dump = SACCT + "".join(f"{job}|5|01:00|cpu=1,node=1,{tres}\n" for job, tres in enumerate(sizes, 1))
+    figures, rows = replay(*files(dump, "cores = 8\ncounts = { fpga = 1 }", "[counts]\nsolver = 2"))
+    assert starts(rows) == [5, 65, 5, 65, 5]
+    assert [note for note in figures["notes"] if "no count" in note and "tape" not in note] == []
+    assert any("gres/tape" in note for note in figures["notes"])
+
+
+def test_json_lines_take_shares_and_counts(replay, files):
+    lines = '{"submit": 0, "run": 10, "gpus": 1, "sched": {"gpu_share": 0.3, "counts": {"solver": 1}}}\n' * 3
+    arguments = files(lines, "cores = 8\ngpus = 1\n[counts]\nsolver = 2")
+    assert starts(replay(*arguments)[1]) == [0, 0, 10]
+
+
+def test_alibabas_lists_of_pods_and_nodes(replay, tmp_path):
+    nodes = "sn,cpu_milli,memory_mib,gpu,model\nnode-01,4000,8192,1,T4\n"
+    nodes += "node-02,1000,8192,1,V100M16\nTotal,5000,,2,\n"
+    pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,creation_time,deletion_time,scheduled_time\n"
+    pods += "a,500,1024,1,460,V100M16|A10,0,100,0\nb,500,1024,1,460,V100M16,0,100,0\n"
+    pods += "c,500,1024,1,460,V100M16,1,101,1\nd,2000,8000,0,0,,2,52,2\n"
+    pods += "e,1000,1024,1,1000,T4,3,13,3\nf,1,1,0,0,,4,9,\n"
+    (tmp_path / "nodes.csv").write_text(nodes)
+    (tmp_path / "pods.csv").write_text(pods)
+    figures, rows = replay(tmp_path / "pods.csv", "--resources", tmp_path / "nodes.csv")
+    assert {name: row["start"] for name, row in rows.items()} == {"a": 0, "b": 0, "c": 100, "d": 2, "e": 52}
+    assert figures["machine"] == {"nodes": 2, "cores": 5, "gpus": 2} and figures["skipped"] == 1
+    assert figures["core_hours"] * HOUR == pytest.approx(150 + 100 + 10)

@@ -55,9 +55,11 @@ BLOCKED = [
 
 def test_what_really_happened_stands_beside_every_policy(replay, cli, tmp_path):
     figures, _ = replay([*opening(), *BLOCKED])
-    assert (figures["policy"], figures["mean_wait"], figures["real"]["mean_wait"]) == ("fcfs", 90, 90)
+    assert (figures["policy"], figures["mean_wait"], figures["real"]["mean_wait"]) == ("site", 90, 90)
     assert figures["real"]["utilization"] == pytest.approx(310 / 420)
-    assert set(figures["policies"]) == set(POLICIES) and figures["policies"]["hybrid"]["mean_wait"] == 30
+    assert (
+        set(figures["policies"]) == {"site", *POLICIES} and figures["policies"]["hybrid"]["mean_wait"] == 30
+    )
     assert figures["estimates"] == {"jobs": 1, "median_error": 400, "mean_error": 400, "started_later": 0}
     assert "3,1030,1210,1220,1,4" in (tmp_path / "out.real.csv").read_text()
     assert cli(tmp_path / "trace", "--policy", "easy").stdout.splitlines()[2].split() == ["real", "easy"]
@@ -67,8 +69,36 @@ def test_the_sites_own_settings_come_first(replay):
     fluxion = {"queue-policy": "fcfs", "queue-policy-per-queue": "debug:easy"}
     tables = {"sched-fluxion-qmanager": fluxion, "queues": {"debug": {}}}
     figures, _ = replay([*opening(tables), *BLOCKED])
-    assert figures["policy"] == "configured"
+    assert list(figures["policies"])[:3] == ["site", "configured", "fcfs"]
     assert figures["policies"]["fcfs"]["mean_wait"] == 90
+
+
+@pytest.mark.parametrize(("params", "waiting", "wait"), [("", 31, 0), ("", 32, 80), ("queue-depth=3", 3, 80)])
+def test_only_the_sites_column_backfills_as_shallowly_as_fluxion(replay, tmp_path, params, waiting, wait):
+    wide = [line for n in range(waiting) for line in job(10 + n, 1020, end=1110, nodes=2)]
+    lines = [
+        *job(1, 1010, 1010, 1200),
+        *job(2, 1001, 1001, 1002),
+        *wide,
+        *job(3, 1030, 1110, 1120, duration=20),
+    ]
+    tables = {"sched-fluxion-qmanager": {"queue-policy": "easy", "queue-params": params}}
+    figures, _ = replay([*opening(tables), *lines])
+    assert (figures["policy"], figures["max_wait"], figures["policies"]["easy"]["max_wait"]) == (
+        "site",
+        wait,
+        0,
+    )
+
+
+def test_only_the_sites_column_is_as_slow_to_start_a_job_as_the_site(replay):
+    lines = [line for n in range(5) for line in job(n, 1000.5, 1002.5 + 12 * n, 1012.5 + 12 * n, nodes=2)]
+    figures, _ = replay([*opening(), *lines])
+    assert (figures["real"]["max_wait"], figures["max_wait"], figures["policies"]["fcfs"]["max_wait"]) == (
+        50,
+        50,
+        40,
+    )
 
 
 def test_the_plot_has_the_real_placements(replay, tmp_path):
