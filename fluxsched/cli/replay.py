@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from fluxsched.replay.trace import Trace
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_ALL = get_args(PolicyName)
 
 
 def _policies(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -88,14 +87,11 @@ def replay(
     trace, a shadow's record, or a daemon's journal or state directory. It may be gzipped; - is a pipe.
     """
     from fluxsched.replay import machines, report
-    from fluxsched.replay.compare import run_all, variants_of
-    from fluxsched.replay.figures import measure, teams_of
-    from fluxsched.replay.findings import findings_of
-    from fluxsched.replay.imitation import imitation_of
-    from fluxsched.replay.outcome import NO_WINDOW, REAL, real_outcome
+    from fluxsched.replay.outcome import NO_WINDOW
     from fluxsched.replay.readers import read_trace
     from fluxsched.replay.readers.columns import parse_column_map
     from fluxsched.replay.readers.node_table import read_machine
+    from fluxsched.replay.study import Study
     from fluxsched.replay.synthetic import generate
 
     if (source is None) == (synthetic is None):
@@ -134,33 +130,23 @@ def replay(
     inventory = machine or configuration.machine(trace.inventory or machines.choose(trace))
     base = configuration.settings(trace)
     base = base if order is None else replace(base, order=order)
-    recorded = trace.recorded
-    imitation = imitation_of(trace, recorded) if recorded and not (policies or config or load != 1) else None
-    trace.notes += [imitation.note()] if imitation else []
-    variants = variants_of(base, policies or (_ALL if recorded else ()), not policies, imitation)
     window = plots.window(trace, inventory) if plot else NO_WINDOW
-    outcomes = run_all(trace, inventory, variants, window)
-    teams = teams_of(trace, base)
-    results = [measure(trace, inventory, name, outcome, teams) for name, outcome in outcomes.items()]
-    findings = findings_of(trace, recorded, outcomes[results[0].policy]) if recorded else None
-    if recorded and load == 1:
-        real = real_outcome(trace, recorded, window)
-        results.insert(0, measure(trace, recorded.inventory, REAL, real, teams))
-        outcomes = {REAL: real} | outcomes if machine is None else outcomes
+    study = Study(trace, inventory, base, policies, window, own_machine=not resources, imitate=not config)
     if as_json:
-        show_json(report.summary(results, trace.notes, findings, len(policies) > 1))
+        show_json(report.summary(study.results, trace.notes, study.findings, len(policies) > 1))
     else:
         click.echo(f"{trace.kind} on {machines.describe(inventory)}")
-        report.print_table(results)
-        show([*trace.notes, *report.skipped_lines(results), *(findings.lines() if findings else ())])
-    for name, outcome in outcomes.items() if schedule else ():
+        report.print_table(study.results)
+        findings = study.findings.lines() if study.findings else ()
+        show([*trace.notes, *report.skipped_lines(study.results), *findings])
+    for name, outcome in study.outcomes.items() if schedule else ():
         assert schedule
-        is_main = len(policies) <= 1 and name == next(iter(variants))
+        is_main = len(policies) <= 1 and name == study.first
         with _writing(schedule if is_main else schedule.with_stem(f"{schedule.stem}.{name}")) as path:
-            report.write_schedule(path, trace, outcome, teams)
+            report.write_schedule(path, trace, outcome, study.teams)
     if plot:
         with _writing(plot):
-            plots.draw(plot, trace, inventory, outcomes)
+            plots.draw(plot, trace, inventory, study.outcomes)
 
 
 class _Configuration:

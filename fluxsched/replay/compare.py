@@ -9,11 +9,9 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from fluxsched.core import Inventory, PolicyName, Settings
+from fluxsched.core import Inventory, Settings
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.replay.imitation import SITE, Imitation
+from fluxsched.replay.imitation import Imitation
 from fluxsched.replay.outcome import Outcome, Window
 from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.trace import Trace
@@ -28,18 +26,6 @@ def _work(number: int) -> Outcome:
 class Variant(NamedTuple):
     settings: Settings
     imitation: Imitation | None = None
-
-
-def variants_of(
-    base: Settings, policies: Sequence[PolicyName], with_own: bool, imitation: Imitation | None
-) -> dict[str, Variant]:
-    """By the name to show them under. A policy that is named holds for every queue."""
-    variants = {SITE: Variant(base, imitation)} if imitation else {}
-    if with_own:
-        is_mixed = any(queue.policy not in (None, base.policy) for queue in base.queues)
-        variants["configured" if is_mixed else base.policy] = Variant(base)
-    queues = tuple(replace(queue, policy=None) for queue in base.queues)
-    return variants | {name: Variant(replace(base, policy=name, queues=queues)) for name in policies}
 
 
 def run_all(

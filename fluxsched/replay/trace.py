@@ -74,6 +74,7 @@ class Trace(Struct):
     notes: list[str] = field(default_factory=list)
     users: dict[str, int] = field(default_factory=dict)  # by name; empty where jobs have a host's user ids
     recorded: Recorded | None = None
+    load: float = 1.0  # how many times as fast as in the log its jobs arrive
     requeue: bool = False  # whether a job that preemption cancels starts over
     remarks: Counter[str] = field(default_factory=Counter)  # notes, and how many jobs each is about
 
@@ -147,6 +148,7 @@ class Trace(Struct):
     def scale(self, load: float) -> None:
         """Let jobs arrive `load` times as fast. The machine's events keep their place among them."""
         first = self.jobs[0].submit
+        self.load *= load
         if (self.jobs[-1].submit - first) / load > MAX_DURATION:
             raise FormatError(f"--load {load:g} stretches the trace past {MAX_DURATION:.0e} seconds")
 

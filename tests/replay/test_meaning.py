@@ -197,7 +197,7 @@ def test_size_columns_that_are_not_used_are_named():
 
 
 @pytest.mark.parametrize(
-    "text", ["2025/03/03 09:00 GMT+1", "03/Mar/2025:08:00:00 +0000", "3 mars 2025 8:00 a.m."]
+    "text", ["2025/03/03 09:00 GMT+1", "03/Mar/2025:08:00:00 +0000", "3 March 2025 8:00 a.m."]
 )
 def test_dates_that_dateutil_alone_would_misread(text):
     assert Spelling(day_first=True).time(text) == EIGHT

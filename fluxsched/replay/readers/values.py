@@ -24,7 +24,6 @@ _DAY_AND_MONTH = re.compile(r"(?<![0-9:./-])([0-9]{1,2})([-/. ]) ?([0-9]{1,2})\2
 _STUMBLES = re.compile(  # what dateutil misreads; each becomes its group and a space
     r"\b(?:utc|gmt)|(?<=[0-9 ])z\b|_"  # it takes GMT+1 for an hour behind, as POSIX does and no log means
     r"|(^[^:]*(?=-[0-9]+:)|[0-9]{4}(?=:))[-:]"  # a mark between the date and the time
-    r"|(?<![0-9:])((?:1[3-9]|2[0-3]):[0-9:]+) ?pm"
 )
 _LONGEST_TEXT = 64
 _EPOCH = datetime(1970, 1, 1)
@@ -32,20 +31,6 @@ _EPOCH = datetime(1970, 1, 1)
 
 class AmbiguousError(FormatError):
     """A value with two readings, between which a later row may still decide."""
-
-
-class _Calendar(parser.parserinfo):
-    def month(self, name: str) -> int | None:
-        return super().month(name[:3])  # which reads many other languages' months too
-
-    def weekday(self, name: str) -> int | None:
-        return super().weekday(name[:3])
-
-    def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if year >= 100 else year + (1900 if year >= 70 else 2000)
-
-
-_PARSER = parser.parser(_Calendar())
 
 
 class Spelling:
@@ -133,11 +118,11 @@ class Spelling:
             raise FormatError(f"{quoted(text)} is not a date: write it like 2024-03-01T14:30:00") from None
 
     def _date(self, text: str) -> datetime:
-        text = _STUMBLES.sub(r"\1\2 ", text)
+        text = _STUMBLES.sub(r"\1 ", text)
         order = _DAY_AND_MONTH.search(text)
         day_first = bool(order and self._is_day_first(int(order[1]), int(order[3]), text))
         # What the text lacks comes from the default, so a part of a date gives two answers.
-        date, again = (_PARSER.parse(text, datetime(year, year, year), dayfirst=day_first) for year in (1, 3))
+        date, again = (parser.parse(text, datetime(year, year, year), dayfirst=day_first) for year in (1, 3))
         if (
             len(text) > _LONGEST_TEXT
             or date != again
