@@ -149,7 +149,7 @@ def test_drains_and_housekeeping_keep_nodes_out_of_use(replay):
         *job(2, 1020, 1120, 1125),
         *job(3, 1030, 1400, 1410, nodes=2),
     ]
-    for time, ranks in (1101, "0-1"), (1120, "1"), (1300, ""):
+    for time, ranks in (1101, "0-1"), (1120.8, "1"), (1300, ""):  # the second was seen late
         lines.append(entry("housekeeping", time, id=1, ranks=ranks))
     assert starts(replay, *lines) == {1: 1010, 2: 1120, 3: 1300}
     drain = [entry("nodes", 1200, down="1"), entry("nodes", 1400, down="")]

@@ -1,6 +1,9 @@
 """A shadow's record as a trace: what the site's scheduler was asked, when, and on which nodes."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import product
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -15,12 +18,14 @@ from fluxsched.formats.errors import FormatError, counted, quoted
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.request import Ask
-from fluxsched.formats.resource_set import R, parse_resource_set
+from fluxsched.formats.resource_set import R, parse_resource_set, read_entries
 from fluxsched.replay.machines import inventory_of
 from fluxsched.replay.trace import MAX_PRIORITY, UNFINISHED, Job, Recorded, Reprioritize, StopQueues, Trace
 from fluxsched.shadow import entries
 
 _INSTANT = 1e-6
+_LOOK_BACK = 5.0  # seconds; a shadow looks at housekeeping every second
+_TIME = attrgetter("time")
 _NO_NODES = BitMap()
 
 
@@ -48,6 +53,7 @@ class _Reader:
     def __init__(self) -> None:
         self.trace = Trace("shadow's record", settings=Settings("fcfs"))  # as Flux's schedulers have it
         self.lives: dict[int, _Life] = {}
+        self.allocs: list[entries.Alloc] = []
         self.machines: list[R] = []
         self.tables: list[dict[str, Any]] = []
         self.down: list[tuple[float, int | None, BitMap]] = []  # in a job's housekeeping, or else by Flux
@@ -83,6 +89,7 @@ class _Reader:
             raise FormatError("the shadow was stopped before it had seen the machine")
         inventory = trace.inventory = inventory_of(parse_resource_set(self.machines[-1]), trace.notes)
         recorded = trace.recorded = Recorded(inventory, self.tables[-1] if self.tables else {})
+        self.allocs = sorted((life.alloc for life in self.lives.values() if life.alloc), key=_TIME)
         for job_id, life in self.lives.items():
             self._add(job_id, life, recorded, own_machine)
         self._add_stops()
@@ -147,7 +154,14 @@ class _Reader:
         if len(life.housekeeping) < 2:
             return self.ended if life.housekeeping else None
         self.down += [(each.time, job_id, parse_idset(each.ranks)) for each in life.housekeeping[1:]]
-        return life.housekeeping[1].time
+        # A shadow sees that only at its next look, but a job that starts on the same cores proves it.
+        seen, held = life.housekeeping[1].time, read_entries(life.alloc.resources if life.alloc else [])
+        first = bisect_right(self.allocs, max(seen - _LOOK_BACK, life.end or 0), key=_TIME)
+        for alloc in self.allocs[first : bisect_right(self.allocs, seen, key=_TIME)]:
+            pairs = product(held, read_entries(alloc.resources))
+            if any(old.cores & new.cores and old.ranks.intersect(new.ranks) for old, new in pairs):
+                return alloc.time
+        return seen
 
     def _add_stops(self) -> None:
         """A shadow sees a queue start again only at its next look, but a job that starts proves it."""

@@ -122,7 +122,9 @@ class Spelling:
         order = _DAY_AND_MONTH.search(text)
         day_first = bool(order and self._is_day_first(int(order[1]), int(order[3]), text))
         # What the text lacks comes from the default, so a part of a date gives two answers.
-        date, again = (parser.parse(text, datetime(year, year, year), dayfirst=day_first) for year in (1, 3))
+        date, again = (
+            parser.parse(text, default=datetime(year, year, year), dayfirst=day_first) for year in (1, 3)
+        )
         if (
             len(text) > _LONGEST_TEXT
             or date != again
