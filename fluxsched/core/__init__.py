@@ -4,13 +4,12 @@ This is its only door. `Core.apply` and `Core.decide` change it; everything else
 docs/architecture.md gives the theory and the layers.
 """
 
+from fluxsched.core.accounts.directory import Directory
 from fluxsched.core.engine.core import Core
-from fluxsched.core.engine.invariants import InvariantError
-from fluxsched.core.engine.snapshot import Snapshot, Waiting
-from fluxsched.core.jobs.state import PendingJob, RunningJob
-from fluxsched.core.jobs.state import RunningJob as Running
+from fluxsched.core.engine.records import Running, Snapshot, Waiting
+from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.model import decisions, events, teams
-from fluxsched.core.model.amounts import Amounts, Totals
+from fluxsched.core.model.amounts import Amounts, StockUse, Totals
 from fluxsched.core.model.decisions import (
     Cancelled,
     Continue,
@@ -24,12 +23,13 @@ from fluxsched.core.model.decisions import (
     Stop,
 )
 from fluxsched.core.model.events import Event, Inventory
-from fluxsched.core.model.job_state import LEAVING, STOPPED, JobState
+from fluxsched.core.model.job_state import LEAVING, STOPPED, InvariantError, JobState
 from fluxsched.core.model.orders import QueuedJob, QueueOrder, load_order
-from fluxsched.core.model.placement import Placement
+from fluxsched.core.model.placement import NodeShare, Placement
 from fluxsched.core.model.settings import POLICIES, PolicyName, QueueSpec, Settings
 from fluxsched.core.model.slices import Slices, finish
 from fluxsched.core.model.teams import AccountSettings, Limits, Team
+from fluxsched.core.policies.prediction import StartPredictor
 from fluxsched.core.queries import status
 from fluxsched.core.queries.annotations import Annotation, Annotator
 from fluxsched.core.queries.plan import Upcoming, next_to_end, upcoming
@@ -53,6 +53,7 @@ __all__ = [
     "Core",
     "Decision",
     "Deny",
+    "Directory",
     "Event",
     "Evict",
     "Explanation",
@@ -62,6 +63,7 @@ __all__ = [
     "Inventory",
     "JobState",
     "Limits",
+    "NodeShare",
     "NodeType",
     "PendingJob",
     "Placement",
@@ -77,6 +79,8 @@ __all__ = [
     "Settings",
     "Slices",
     "Snapshot",
+    "StartPredictor",
+    "StockUse",
     "Stop",
     "Team",
     "Totals",

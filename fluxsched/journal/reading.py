@@ -8,9 +8,7 @@ from typing import Any, BinaryIO, TextIO
 import msgpack
 import msgspec
 
-from fluxsched.core.engine.snapshot import Snapshot
-from fluxsched.core.model.decisions import Decision
-from fluxsched.core.model.events import Event, Restore, Submit
+from fluxsched.core import Decision, Event, Snapshot, events
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.request import Ask, Request
 from fluxsched.formats.text import name_of, open_text
@@ -69,6 +67,8 @@ class Segment:
                 kind, now, *fields = record
                 if (kind == records.SNAPSHOT) != (count == 0):
                     raise ValueError("a segment has one snapshot, which comes first")
+                if kind == records.SNAPSHOT and fields[1:] and not self._read_parts(fields[0]):
+                    break
                 if kind == records.REQUEST:
                     requests.append(records.typed(fields[0], Request))
                 else:
@@ -81,6 +81,25 @@ class Segment:
                 cause = quoted(str(fault) or type(fault).__name__, 100)
                 raise FormatError(f"{self.name}: record {count + 1} is damaged: {cause}") from None
         self.torn = not count or whole < self._stream.size
+
+    def _read_parts(self, snapshot: dict[str, Any]) -> bool:
+        """Returns whether they were all there."""
+        for record in self._values:
+            if record == 0:
+                break
+            kind, _, *part = record
+            if kind != records.PART:
+                raise ValueError("the snapshot is cut short")
+            if not part:
+                return True
+            field, items = part
+            for item in items if field in records.WITH_ASKS else ():
+                if isinstance(item[1], int):
+                    item[1] = items[item[1]][1]
+                elif item[1] is not None:
+                    item[1] = records.typed(item[1], Ask)
+            snapshot[field] += items
+        return False
 
     def _rest(self) -> Iterator[object]:
         """Whatever follows a bad record. With nothing there, that record is just a torn one."""
@@ -100,7 +119,7 @@ def _step(kind: int, fields: list[Any], requests: list[Request]) -> Step:
     if kind != records.JOB:
         raise ValueError(f"unknown kind of record {kind}")
     tag, job_id, number, ask, rest = fields
-    job: Submit | Restore = _tagged([tag, job_id, [[()], *ask], *rest], Event)
+    job: events.Submit | events.Restore = _tagged([tag, job_id, [[()], *ask], *rest], Event)
     assert isinstance(job.ask, Ask)
     job.ask = msgspec.structs.replace(job.ask, request=requests[number])
     return job

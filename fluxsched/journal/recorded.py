@@ -2,27 +2,27 @@
 
 import contextlib
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from io import FileIO
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import structlog
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.engine.snapshot import Snapshot
-from fluxsched.core.model.decisions import Decision, Refused
-from fluxsched.core.model.events import Event, Inventory, Restore, Submit
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Core, Decision, Event, Inventory, Refused, Settings, Snapshot, Waiting, events
 from fluxsched.formats.request import Request
 from fluxsched.journal import records, segments
-from fluxsched.journal.records import DECIDE, EVENT, JOB, REQUEST, SNAPSHOT
+from fluxsched.journal.records import DECIDE, EVENT, JOB, PART, REQUEST, SNAPSHOT
 
 GROWTH = 10  # a segment grows to this many times the size of its snapshot,
 LEAST_SEGMENT = 4 * 2**20  # or to this many bytes if that is more
 RETRY_AFTER = 60.0  # seconds without a journal, after a fault
 
-_WITH_ASK = (Submit, Restore)
+_WITH_ASK = (events.Submit, events.Restore)
+_PART = 400  # items of a snapshot; so many take about a millisecond
+_UNWRITABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _log = structlog.get_logger()
 
 
@@ -32,7 +32,7 @@ class RecordedCore(Core):
     def __init__(self, settings: Settings, inventory: Inventory, directory: Path, now: float) -> None:
         super().__init__(settings, inventory)
         self._journal = _Writer(directory, now)
-        self._journal.begin(self.snapshot())
+        self._journal.begin(*self.checkpoint())
 
     def apply(self, event: Event, now: float) -> None:
         try:
@@ -48,18 +48,27 @@ class RecordedCore(Core):
         decisions: list[Decision] = []
         try:
             decisions = super().decide(now)
+            if self._journal.parts:
+                self.wake_at = now
+                if not decisions:  # or else they would wait for it
+                    self._journal.write()
             return decisions
         finally:
             self._journal.add((DECIDE, now, *decisions))
 
     def flush(self) -> None:
-        """Hand the records to the operating system, and open a new segment if it is time."""
+        """Hand the records to the operating system, and open a new segment if it is time.
+
+        A large snapshot is written a part at a time, by `decide` too. Later records wait until it is whole.
+        """
         self._journal.write()
-        if self._journal.wants_snapshot() and not self.state.out:  # a snapshot lacks undelivered decisions
-            self._journal.begin(self.snapshot())
+        if self._journal.wants_snapshot() and self.at_rest:
+            self._journal.begin(*self.checkpoint())
             self._journal.write()
 
     def close(self) -> None:
+        while self._journal.parts:
+            self._journal.write()
         self._journal.write()
         self._journal.stop(retry_at=float("inf"))
 
@@ -72,22 +81,36 @@ class _Writer:
         self._first = True
         self._pending: list[bytes] = []
         self._requests: dict[Request, int] = {}
-        self._room = 0  # bytes until the segment is full
+        self.parts: Iterator[tuple[Any, ...]] | None = None  # of a snapshot that is being written
+        self._written = self._snapshot_size = 0  # bytes
         self._retry_at: float | None = None  # None while it records
 
-    def begin(self, snapshot: Snapshot) -> None:
+    def begin(self, snapshot: Snapshot, waiting: Iterator[Waiting]) -> None:
         self.stop(retry_at=None)
-        self.add((SNAPSHOT, self._now, snapshot))
-        self._room = max(GROWTH * sum(map(len, self._pending)), LEAST_SEGMENT)
+        first = list(islice(waiting, _PART))
+        if len(first) + len(snapshot.running) < _PART:
+            self.add((SNAPSHOT, self._now, replace(snapshot, waiting=first)))
+        else:
+            lists: dict[str, Iterable[Any]] = {
+                "running": snapshot.running,
+                "tenures": snapshot.tenures,
+                "waiting": chain(first, waiting),
+            }
+            self.add((SNAPSHOT, self._now, replace(snapshot, running=[], tenures=[]), True))
+            self.parts = _parts(self._now, lists)
+        self._written, self._snapshot_size = 0, sum(map(len, self._pending))
 
     def stop(self, retry_at: float | None) -> None:
         if self._file:
             with contextlib.suppress(OSError):
                 self._file.close()
         self._file, self._pending, self._requests, self._retry_at = None, [], {}, retry_at
+        self.parts = None
 
     def wants_snapshot(self) -> bool:
-        return self._room <= 0 if self._retry_at is None else self._now >= self._retry_at
+        if self._retry_at is not None:
+            return self._now >= self._retry_at
+        return not self.parts and self._written >= max(GROWTH * self._snapshot_size, LEAST_SEGMENT)
 
     def event(self, event: Event, now: float) -> None:
         if not (isinstance(event, _WITH_ASK) and (ask := event.ask) and self._retry_at is None):
@@ -104,15 +127,25 @@ class _Writer:
         if self._retry_at is None:
             try:
                 self._pending.append(self._pack(record))
-            except (TypeError, ValueError, OverflowError, RecursionError) as fault:
+            except _UNWRITABLE as fault:
                 self._give_up(fault)
 
     def write(self) -> None:
-        if not self._pending:
+        if self.parts and self._file:
+            try:
+                data = self._pack(part := next(self.parts))
+            except _UNWRITABLE as fault:
+                self._give_up(fault)
+                return
+            self._snapshot_size += len(data)
+            self.parts = self.parts if len(part) > 2 else None
+        elif self._pending:
+            count = 1 if self.parts else len(self._pending)
+            data = b"".join(self._pending[:count])
+            del self._pending[:count]
+        else:
             return
-        data = b"".join(self._pending)
-        self._pending.clear()
-        self._room -= len(data)
+        self._written += len(data)
         try:
             if self._file:
                 _write_all(self._file, data)
@@ -140,6 +173,21 @@ class _Writer:
         self.stop(retry_at=self._now + RETRY_AFTER)
         with contextlib.suppress(OSError):  # the log may be on the same full disk
             _log.warning("cannot write the journal; scheduling goes on", cause=str(fault), retry=RETRY_AFTER)
+
+
+def _parts(now: float, lists: Mapping[str, Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
+    for field, rest in zip(lists, map(iter, lists.values()), strict=True):
+        while items := list(islice(rest, _PART)):
+            yield PART, now, field, _sharing_asks(items) if field in records.WITH_ASKS else items
+    yield PART, now
+
+
+def _sharing_asks(jobs: list[Any]) -> list[tuple[Any, ...]]:
+    places: dict[int, int] = {}
+    return [
+        (job.id, job.ask if (first := places.setdefault(id(job.ask), at)) == at else first, *astuple(job)[2:])
+        for at, job in enumerate(jobs)
+    ]
 
 
 def _write_all(file: FileIO, data: bytes) -> None:

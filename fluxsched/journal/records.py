@@ -1,13 +1,15 @@
 """The journal's format. A segment is a row of msgpack values:
 
     MAGIC
-    {"version": 1, "release": "0.1.0"}
-    [SNAPSHOT, time, snapshot]
+    {"version": 2, "release": "0.1.0"}
+    [SNAPSHOT, time, snapshot, continued?]        with `continued`, parts follow
+    [PART, time, field, items]                    more of one of the snapshot's lists; no field: the last part
     [REQUEST, time, request]                      numbered from 0, in the order written
     [JOB, time, tag, id, request, ask, fields]    a Submit or Restore; `ask` is without its request
     [EVENT, time, event]
     [DECIDE, time, decision...]
 
+Version 1 has no parts. In a part, a job's ask may be the index of an earlier item that has the same.
 Structs are written as msgspec gives them, and bitmaps and wide integers as extension types.
 """
 
@@ -18,9 +20,10 @@ import msgspec
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 MAGIC = "fluxsched journal"
-VERSION = 1
+VERSION = 2
 
-SNAPSHOT, REQUEST, JOB, EVENT, DECIDE = range(5)
+SNAPSHOT, REQUEST, JOB, EVENT, DECIDE, PART = range(6)
+WITH_ASKS = ("running", "waiting")  # the snapshot's lists whose items have an ask in second place
 
 _BITMAP, _WIDE_INTEGER = 1, 2
 _FEW_RANKS = 8

@@ -5,9 +5,7 @@ from itertools import zip_longest
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.engine.snapshot import Snapshot
-from fluxsched.core.model.decisions import Decision, Grant, Refused, Remember
+from fluxsched.core import Core, Decision, Grant, Refused, Remember, Snapshot
 from fluxsched.formats.errors import quoted
 from fluxsched.formats.idset import format_idset, format_mask
 from fluxsched.journal import records
@@ -69,10 +67,10 @@ def _describe(decision: Decision | None) -> str:
     placement = decision.placement
     parts = [f"nodes {format_idset(placement.whole)}"] if placement.whole else []
     parts += [
-        f"node {rank} cores {format_mask(cores)}"
-        + (f" GPUs {format_mask(gpus)}" if gpus else "")
-        + (f" {memory} MiB" if memory else "")
-        for rank, (cores, gpus, memory) in placement.shares.items()
+        f"node {rank} cores {format_mask(share.core_ids)}"
+        + (f" GPUs {format_mask(share.gpu_ids)}" if share.gpu_ids else "")
+        + (f" {share.memory} MiB" if share.memory else "")
+        for rank, share in placement.shares.items()
     ]
     where = "; ".join(parts)
     where = where if len(where) <= _LONGEST_PLACEMENT else where[:_LONGEST_PLACEMENT] + "..."

@@ -4,10 +4,10 @@ from math import inf
 import pytest
 from pyroaring import BitMap
 
-from fluxsched.core.jobs import state as books
 from fluxsched.core.model import events as e
 from fluxsched.core.model.decisions import Refused
 from fluxsched.core.model.settings import POLICIES
+from fluxsched.core.policies import queues
 from fluxsched.core.queries.why import varied
 from tests.core.brute_force import Want, fits, free_of, random_want, sizes_of
 from tests.core.test_state_machine import SEEDS, unlike_nodes
@@ -235,7 +235,9 @@ def test_an_overdue_job_keeps_its_nodes_and_the_head_its_place(policy):
 
 
 def test_another_package_can_order_the_queue(monkeypatch):
-    monkeypatch.setattr(books, "load_order", lambda name: lambda job: -job.nodes if job.nodes != 2 else 1 / 0)
+    monkeypatch.setattr(
+        queues, "load_order", lambda name: lambda job: -job.nodes if job.nodes != 2 else 1 / 0
+    )
     world = World(FOUR, policy="fcfs", order="widest")
     old = world.run(nodes(4))
     faulty, narrow, wide = (world.submit(nodes(count)) for count in (2, 1, 3))
@@ -288,7 +290,7 @@ def test_a_clash_is_refused_with_its_cause(event, cause):
     world.tell(e.Reserve("old", START + 200, START + 300, BitMap([3])))
     with pytest.raises(Refused, match=cause):
         world.tell(event)
-    assert list(world.core.state.timeline.calendar.reservations) == ["old"]
+    assert list(world.core.reservations) == ["old"]
 
 
 def test_a_restart_lets_no_more_jobs_without_a_limit_pass_a_head():

@@ -113,7 +113,7 @@ TestScheduling.settings = settings(
 def drain(world):
     """With every node up and every job ending, all get their answer and nothing stays held."""
     world.update(up="0-99")
-    for name in list(world.core.state.timeline.calendar.reservations):
+    for name in list(world.core.reservations):
         world.tell(e.Unreserve(name))
     for _ in range(1000):
         world.advance(61)
@@ -129,7 +129,8 @@ def drain(world):
         world.free(*world.having("running"))
     assert not world.having("waiting")
     assert world.core.state.timeline.view.idle == world.core.cluster.ranks
-    assert not world.notes and not world.core.gangs.all and not world.core.state.waiting.size
+    assert all(key.startswith("policy/") for key in world.notes)
+    assert not world.core.gangs.all and not world.core.waiting.size
 
 
 def random_submission(rng, world):

@@ -5,13 +5,9 @@ from math import inf
 
 from pyroaring import BitMap
 
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model import decisions as d
-from fluxsched.core.model import events as e
-from fluxsched.core.model.settings import Settings
-from fluxsched.core.queries.annotations import Annotator
-from fluxsched.core.queries.forecast import finish
-from fluxsched.core.queries.why import explain_wait
+from fluxsched.core import Annotator, Core, Settings, explain_wait, finish
+from fluxsched.core import decisions as d
+from fluxsched.core import events as e
 from fluxsched.formats.idset import bits, format_idset, format_mask, parse_idset
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import parse_resource_set
@@ -128,7 +124,7 @@ class World:
                 )
             self.batches.append([self.jobs[each.id] for each in decisions if isinstance(each, d.Grant)])
             answers = [answer for decision in decisions if (answer := self._carry_out(decision))]
-            self.core.check()
+            self.core.check(caches=True)
             if answers:
                 return self.tell(*answers)
             if self.core.wake_at > self.now:
@@ -161,7 +157,7 @@ class World:
     def _check_grant(self, job, grant):
         job.start, job.expiration = grant.start, grant.expiration
         job.entries = self.core.cluster.entries(grant.placement)
-        job.memory = {rank: share[2] for rank, share in grant.placement.shares.items()}
+        job.memory = {rank: share.memory for rank, share in grant.placement.shares.items()}
         job.units = {
             (rank, kind, number)
             for entry in job.entries
@@ -269,4 +265,4 @@ class World:
         return notes
 
     def why(self, job):
-        return finish(explain_wait(self.core, self.core.state.waiting.get(job.id), self.now))
+        return finish(explain_wait(self.core, self.core.waiting.get(job.id), self.now))

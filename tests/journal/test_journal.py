@@ -32,9 +32,9 @@ from fluxsched.journal.recorded import RecordedCore
 from fluxsched.journal.verify import verify
 from fluxsched.replay.machines import uniform
 from fluxsched.replay.readers import read_trace
+from fluxsched.replay.requests import request_for
 from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.synthetic import generate
-from fluxsched.replay.trace import request_for
 
 WIDE_NODES = uniform(2, 96, 2)  # their masks need more than 64 bits
 
@@ -146,7 +146,7 @@ def test_verify_names_the_first_decision_that_differs(tmp_path):
 
 @pytest.mark.parametrize(
     ("header", "complaint", "as_trace"),
-    [({"version": 2}, "upgrade", 1), ({"release": "0.0.1"}, "'0.0.1'", 0)],
+    [({"version": records.VERSION + 1}, "upgrade", 1), ({"release": "0.0.1"}, "'0.0.1'", 0)],
 )
 def test_other_versions_and_releases(tmp_path, header, complaint, as_trace):
     path = rewritten(tmp_path, lambda values: values[1].update(header))

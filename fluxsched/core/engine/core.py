@@ -1,29 +1,35 @@
 """The core: it takes events, each with its time, and returns decisions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import inf
 from typing import Any, Self
 
-from fluxsched.core.engine import reservations
-from fluxsched.core.engine.changes import Changes
-from fluxsched.core.engine.invariants import check_invariants
+from msgspec.structs import replace
+
+from fluxsched.core.engine import snapshot as snapshots
+from fluxsched.core.engine.invariants import check_caches, check_invariants
 from fluxsched.core.engine.lifecycle import Lifecycle
-from fluxsched.core.engine.snapshot import Snapshot, load_snapshot, take_snapshot
+from fluxsched.core.engine.machine import Machine
+from fluxsched.core.engine.rechecks import Rechecks
+from fluxsched.core.engine.records import Snapshot, Waiting
+from fluxsched.core.engine.reservations import Reservations
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.jobs.state import JobTable, PendingJob, RunningJob, SchedulerState
+from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs.job_table import WaitingJobs
+from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
+from fluxsched.core.matching.shape import Shapes
 from fluxsched.core.model import events
-from fluxsched.core.model.decisions import Decision, Refused, Remember
+from fluxsched.core.model.decisions import Decision, Refused
 from fluxsched.core.model.events import Event, Inventory
-from fluxsched.core.model.orders import load_order
 from fluxsched.core.model.settings import Settings
-from fluxsched.core.model.slices import Slices
-from fluxsched.core.pending.job_class import QueueEntry
-from fluxsched.core.policies.swift import Swift
+from fluxsched.core.model.slices import Slices, finish
+from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.policies.queues import Queues
 from fluxsched.core.resources.cluster import Cluster
 from fluxsched.core.timeline.calendar import Reservation
-from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.formats.errors import FluxschedError
 
 _TURN_STEPS = 1500  # a step is a few microseconds
 _ROUND_STEPS = 12
@@ -35,97 +41,90 @@ class Core:
         self.cluster = Cluster(inventory)
         self.wake_at = inf
         self.version = 0  # rises whenever the state may have changed
-        self.epoch = 0  # rises whenever shapes or the state themselves are replaced
-        self._restored: list[events.Restore] = []
+        self.state = state = SchedulerState(settings, self.cluster)
+        self.running: Mapping[int, RunningJob] = state.jobs.running
+        self.waiting: WaitingJobs = state.jobs.waiting
+        self.undelivered: Sequence[Decision] = state.outbox  # what the next `decide` will return first
+        self._lifecycle = Lifecycle(state)
+        self.gangs, self.preemption = self._lifecycle.gangs, self._lifecycle.preemption
+        self._rechecks = Rechecks(self._lifecycle)
+        self._reservations = Reservations(self._lifecycle, self._rechecks)
+        self._machine = Machine(state, self._rechecks, self._reservations)
+        self._restored: list[events.Restore] | None = []  # None after the Recall
         self._hold_until = 0.0
-        self._open_state(settings, None)
-
-    def _open_state(self, settings: Settings, swift: Swift | None) -> None:
-        self.state = SchedulerState(settings, self.cluster, swift)
-        self._jobs = Lifecycle(self.state)
-        self._changes = Changes(self._jobs)
-        self.gangs, self.preemption = self._jobs.gangs, self._jobs.preemption
-        self.epoch += 1
 
     @property
     def settings(self) -> Settings:
         return self.state.settings
 
     @property
-    def running(self) -> Mapping[int, RunningJob]:
-        return self.state.running
-
-    @property
-    def waiting(self) -> JobTable:
-        return self.state.waiting
-
-    @property
-    def undelivered(self) -> Sequence[Decision]:
-        """What the next `decide` will return first."""
-        return self.state.out
+    def epoch(self) -> int:
+        """A query that is under way must be given up when this has risen."""
+        return self.state.epoch
 
     @property
     def reservations(self) -> Mapping[str, Reservation]:
         return self.state.timeline.calendar.reservations
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether it has caught up with the last change of the machine or the settings, and told all."""
+        return not (self._rechecks.stale or self._rechecks.unfiled or self.undelivered)
+
     def job(self, job_id: int) -> PendingJob | RunningJob | None:
-        return self.state.running.get(job_id) or self.state.waiting.get(job_id)
+        return self.running.get(job_id) or self.waiting.get(job_id)
 
     def apply(self, event: Event, now: float) -> None:
         """Raises Refused, with the state unchanged, for an event that cannot be taken."""
         self.state.now = now
-        kind = type(event)
-        _HANDLERS[kind](self, event)
+        _HANDLERS[type(event)](self, event)
         self.version += 1
-        self.preemption.notice(more_room=kind is not events.Submit)
-        if kind is not events.Submit and kind is not events.Free:
-            self.preemption.plan.known.clear()
 
     def decide(self, now: float) -> list[Decision]:
         """Does a bounded amount of work. Call it after a batch of events, and again at `wake_at`."""
-        state, changes, preemption = self.state, self._changes, self.preemption
+        state, rechecks, calendar = self.state, self._rechecks, self.state.timeline.calendar
         state.now = now
         budget = Budget(_TURN_STEPS)
-        if state.timeline.calendar.ends and changes.pass_time(now):
+        if calendar.ends and self._reservations.pass_time(now):
             self.version += 1
-            preemption.notice(more_room=True)
-        if changes.pending:
-            changes.catch_up(budget)
-        if changes.pending:
-            wake_at = now
-        elif now < self._hold_until <= now + _RECOVERY_WAIT:
+        if rechecks.stale:
+            rechecks.recheck_classes(budget)
+        if rechecks.unfiled and not rechecks.stale:
+            rechecks.refile_jobs(Budget(_TURN_STEPS))
+            self.version += 1
+        if now < self._hold_until <= now + _RECOVERY_WAIT:
             wake_at = self._hold_until
+        elif rechecks.stale or not state.planner.catch_up(now, budget):
+            wake_at = now
+        elif self.gangs.all or self.preemption.active:
+            wake_at = self._decide_in_full(budget)
+        elif state.planner.run(now, budget, self._lifecycle.start) and not self.preemption.candidates.all:
+            wake_at = state.planner.wake_at if state.planner.backfill.idle() else now
         else:
-            planner = state.planner
-            planner.catch_up(now)
-            if self.gangs.all or preemption.active:
-                wake_at = self._decide_in_full(budget)
-            elif planner.run(now, budget, self._jobs.start) and not preemption.candidates.all:
-                wake_at = planner.wake_at
-            else:
-                wake_at = now
-            if state.shapes.crowded:
-                changes.prune()
-        calendar = state.timeline.calendar
+            wake_at = now
+        if state.shapes.crowded:
+            rechecks.prune()
+            wake_at = now
+        if rechecks.stale or rechecks.unfiled:
+            wake_at = now
         self.wake_at = min(wake_at, calendar.next_change(now)) if calendar.ends else wake_at
-        decisions, state.out = state.out, []
-        if decisions:
-            self.version += 1
+        if not state.outbox:
+            return []
+        self.version += 1
+        decisions = state.outbox.copy()
+        state.outbox.clear()
         return decisions
 
     def _decide_in_full(self, budget: Budget) -> float:
-        """Claims come first, then gangs, then the queue. Each can give the others more to do."""
+        """Nominations come first, then gangs, then the queue. Each can give the others more to do."""
         planner, gangs, preemption = self.state.planner, self.gangs, self.preemption
-        now, start = self.state.now, self._jobs.start
+        now, start = self.state.now, self._lifecycle.start
         while budget.steps > 0:
             if preemption.active:
                 preemption.keep()
-            queued, version = planner.queue.size, planner.timeline.version
-            gangs.reconcile()
-            if (
-                planner.queue.size != queued or planner.timeline.version != version
-            ):  # members, or a floor's room
-                preemption.notice(more_room=planner.timeline.version != version)
+            gangs.reconcile(budget)
+            if gangs.marked:
+                break
             if preemption.active:
                 preemption.collect(start)
                 preemption.seek(budget, start, planned=False)
@@ -140,100 +139,107 @@ class Core:
 
     def _start_in_turn(self, entry: QueueEntry, fit: Fit, in_order: bool) -> None:
         """A gang's further members, and jobs that could preempt, have their turn before later jobs."""
-        self._jobs.start(entry, fit, in_order)
+        self._lifecycle.start(entry, fit, in_order)
         grows = isinstance(entry, GangEntry) and bool(self.gangs.all[entry.gang].waiting)
-        self.state.planner.halted = (
-            self.preemption.active and self.preemption.next_after(entry, in_order)
-        ) or grows
+        preempts = self.preemption.active and self.preemption.next_after(entry, in_order)
+        self.state.planner.halted = preempts or grows
 
     def _submit(self, event: events.Submit) -> None:
-        state = self.state
-        if event.id in state.running or state.waiting.get(event.id):
+        if event.id in self.running or self.waiting.get(event.id):
             raise Refused(f"job {event.id} has been asked for already")
-        shape = state.shapes.get(event.ask.request, state.scope(event.user))
-        if self._changes.pending:
-            self._changes.hasten(shape)
-        self._jobs.submit(event, shape)
+        shape = self.state.shape(event.ask, event.user)
+        if self._rechecks.stale:
+            self._rechecks.hasten(shape)
+        self._lifecycle.submit(event, shape)
 
-    def _expire(self, event: events.Expire) -> None:
-        running_job = self.state.running.get(event.id)
-        if running_job is None:
-            raise Refused(f"job {event.id} holds no resources")
-        reservations.check_expiration(self.state, running_job, event.expiration)
-        running_job.expiration = event.expiration
-        self.state.rebook(running_job, self.state.planned_end(running_job))
-
-    def _update(self, event: events.Update) -> None:
-        self.epoch += self._changes.update(event)
-
-    def _reserve(self, event: events.Reserve) -> None:
-        reservation = reservations.admit(self.state, event)
-        self.state.out.append(reservations.remember(reservation))
-        self._changes.set_calendar([*self.state.timeline.calendar.reservations.values(), reservation])
-
-    def _unreserve(self, event: events.Unreserve) -> None:
-        known = self.state.timeline.calendar.reservations
-        if event.name not in known:
-            raise Refused(f"there is no reservation named {quoted(event.name)}")
-        self._changes.set_calendar(each for each in known.values() if each.name != event.name)
+    def _restore(self, event: events.Restore) -> None:
+        self._lifecycle.adopt(event) if self._restored is None else self._restored.append(event)
 
     def _recall(self, event: events.Recall) -> None:
-        notes, restored, self._restored = dict(event.notes), self._restored, []
-        self._changes.set_calendar(reservations.recall(notes, self.cluster.ranks))
-        if self._jobs.recover(restored, notes):
-            self._hold_until = self.state.now + _RECOVERY_WAIT
-        self.state.out += [Remember(key, None) for key in notes]  # their jobs have ended meanwhile
+        state, notes, restored, self._restored = self.state, dict(event.notes), self._restored or [], None
+        learned = [key for key in notes if key.startswith("policy/")]
+        state.queues.restore({key.removeprefix("policy/"): notes.pop(key) for key in learned})
+        self._machine.recall(notes)
+        self._reservations.recall(notes)
+        if self._lifecycle.recover(restored, notes):
+            self._hold_until = state.now + _RECOVERY_WAIT
+        for key in notes:  # their jobs have ended meanwhile
+            state.outbox.forget(key)
 
     def _configure(self, event: events.Configure) -> None:
+        state, old, new = self.state, self.state.settings, event.settings
         try:
-            if event.settings.order:
-                load_order(event.settings.order)
+            queues = Queues(new, state.queues.policies)
         except FluxschedError as fault:
             raise Refused(str(fault)) from None
-        if event.settings != self.state.settings:
-            self._load(take_snapshot(self._jobs, self._hold_until, self._restored), event.settings)
+        if new == old:
+            return
+        unbuilt = snapshots.take_apart(self._lifecycle)
+        rerank = queues.ordering != state.queues.ordering
+        if queues.filing != state.queues.filing or queues.policies.keys() != state.queues.policies.keys():
+            unbuilt.planned_starts = []
+        if rerank or queues.filing != state.queues.filing or new.search_steps != old.search_steps:
+            self._rechecks.refile(rerank)
+        if new.search_steps != old.search_steps:
+            state.shapes = Shapes(self.cluster, new.search_steps)
+        state.settings, state.queues = new, queues
+        for job in unbuilt.parked if rerank else ():
+            state.rank(job)
+        self._rebuild(unbuilt)
+
+    def _rebuild(self, unbuilt: snapshots.Unbuilt) -> None:
+        self._rechecks.prune()
+        snapshots.rebuild(self._lifecycle, unbuilt)
+        self._reservations.seen_until = -inf
+        self.wake_at = self.state.now
+
+    def checkpoint(self) -> tuple[Snapshot, Iterator[Waiting]]:
+        """For a core that is `at_rest`. The snapshot's waiting jobs come apart, and may be read in slices."""
+        unbuilt = snapshots.take_apart(self._lifecycle)
+        saved, waiting = snapshots.save(self._lifecycle, unbuilt)
+        saved.hold_until, saved.restored = self._hold_until, list(self._restored or ())
+        saved.recalled = self._restored is None
+        self._rebuild(unbuilt)
+        return saved, waiting
 
     def snapshot(self) -> Snapshot:
-        """This core goes on from the snapshot too, so that it and a restored one decide alike."""
-        snapshot = take_snapshot(self._jobs, self._hold_until, self._restored)
-        self._load(snapshot, snapshot.settings)
-        return snapshot
+        saved, waiting = self.checkpoint()
+        return replace(saved, waiting=list(waiting))
 
     @classmethod
     def from_snapshot(cls, snapshot: Snapshot) -> Self:
         core = cls(snapshot.settings, snapshot.inventory)
         core.cluster.update(events.Update(shrink=snapshot.shrunk))
-        core._load(snapshot, snapshot.settings)
+        core._restored = None if snapshot.recalled else list(snapshot.restored)
+        core._hold_until = snapshot.hold_until
+        core._rebuild(snapshots.load(core._lifecycle, snapshot))
         return core
 
-    def _load(self, snapshot: Snapshot, settings: Settings) -> None:
-        old = self.state
-        self._open_state(settings, Swift(snapshot.swift))
-        self.state.out, self.state.annotated = old.out, old.annotated
-        self._restored, self._hold_until = list(snapshot.restored), snapshot.hold_until
-        load_snapshot(snapshot, self._jobs)
-        self.wake_at = snapshot.now
-
     def check_in_slices(self) -> Slices[None]:
-        self.check()
-        yield
+        """Raises InvariantError unless the invariants hold. It visits every job."""
+        return check_invariants(self._lifecycle)
 
-    def check(self) -> None:
-        """Raises BrokenBooks unless the invariants hold. It visits every job."""
-        check_invariants(self.state, self.gangs, self.preemption)
+    def check(self, caches: bool = False) -> None:
+        finish(self.check_in_slices())
+        if caches and not self._rechecks.stale:
+            check_caches(self.state)
 
 
 _HANDLERS: dict[type, Callable[[Core, Any], None]] = {
     events.Submit: Core._submit,
-    events.Free: lambda core, event: core._jobs.free(event.id, event.ranks),
-    events.Cancel: lambda core, event: core._jobs.cancel(event.id),
-    events.Prioritize: lambda core, event: core._jobs.prioritize(event.priorities),
-    events.Expire: Core._expire,
-    events.Update: Core._update,
-    events.Restore: lambda core, event: core._restored.append(event),
+    events.Free: lambda core, event: core._lifecycle.free(event.id, event.ranks),
+    events.Ending: lambda core, event: core._lifecycle.ending(core._lifecycle.holding(event.id)),
+    events.Cancel: lambda core, event: core._lifecycle.cancel(event.id),
+    events.Prioritize: lambda core, event: core._lifecycle.prioritize(event.priorities),
+    events.Restore: Core._restore,
     events.Recall: Core._recall,
-    events.Reserve: Core._reserve,
-    events.Unreserve: Core._unreserve,
+    events.Update: lambda core, event: core._machine.update(event),
+    events.AddNodes: lambda core, event: core._machine.add_nodes(event),
+    events.Drain: lambda core, event: core._machine.drain(event),
+    events.Undrain: lambda core, event: core._machine.drain(event),
+    events.Expire: lambda core, event: core._reservations.expire(event),
+    events.Reserve: lambda core, event: core._reservations.reserve(event),
+    events.Unreserve: lambda core, event: core._reservations.unreserve(event.name),
     events.Pause: lambda core, event: core.preemption.pauses.pause_by_hand(event.id),
     events.Resume: lambda core, event: core.preemption.pauses.resume_by_hand(event.id),
     events.Signalled: lambda core, event: core.preemption.pauses.signalled(event),

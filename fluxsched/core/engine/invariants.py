@@ -1,15 +1,15 @@
 """What must be true of the state between any two events."""
 
-from fluxsched.core.gangs.gangs import Gangs
+from fluxsched.core.engine.lifecycle import Lifecycle
+from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
-from fluxsched.core.model.placement import NOTHING
-from fluxsched.core.preemption.nomination import holder_of
-from fluxsched.core.preemption.preemption import Preemption
+from fluxsched.core.model.allocation import FLOOR, JOB
+from fluxsched.core.model.job_state import NOMINATED, PARKED, QUEUED, InvariantError
+from fluxsched.core.model.slices import Slices
 from fluxsched.core.resources.free_index import FreeIndex
+from fluxsched.core.timeline.projection import Projection
 
-
-class InvariantError(AssertionError):
-    """The core cannot be trusted any more. A restart recovers, since the job manager knows the truth."""
+_SLICE = 64
 
 
 def _require(condition: object, complaint: str) -> None:
@@ -17,42 +17,83 @@ def _require(condition: object, complaint: str) -> None:
         raise InvariantError(complaint)
 
 
-def check_invariants(state: SchedulerState, gangs: Gangs, preemption: Preemption) -> None:
-    cluster, timeline = state.cluster, state.timeline
-    rebuilt = FreeIndex(cluster, cluster.ranks)
-    for _, holder, placement in timeline.by_end:
-        _require(rebuilt.covers(placement), f"resources of holder {holder} are given out twice")
-        rebuilt.take(placement)
-    _require(
-        (rebuilt.idle, rebuilt.partial) == (timeline.view.idle, timeline.view.partial),
-        "the free index has leaked",
-    )
-    _require(rebuilt.partial_cores == timeline.view.partial_cores, "the count of free cores is off")
+def check_invariants(lifecycle: Lifecycle) -> Slices[None]:
+    """Events may come between its slices: it adds up a copy of the timeline, and checks each job as it is."""
+    state, gangs, jobs = lifecycle.state, lifecycle.gangs, lifecycle.state.jobs
+    timeline, epoch = state.timeline.copy(), state.epoch
     _require(len(timeline.by_end) == len(timeline.allocations), "the list of ends is off")
-    for job, running_job in state.running.items():
-        held = timeline.allocations[job][2] if job in timeline.allocations else NOTHING
-        booked = state.booked(running_job)
-        same = held is booked or not (cluster.minus(held, booked) or cluster.minus(booked, held))
-        _require(same, f"job {job} is not booked for what it holds")
-    kept = {*map(holder_of, preemption.nominations), *gangs.floors.open_gangs}
+    classes = state.pending.classes.values()
+    _require(sum(each.size for each in classes) == state.pending.size, "the queue's size is off")
+    in_loans = {job for borrower, loans in state.loans.items() for job in (borrower, *loans)}
+    _require(in_loans <= jobs.running.keys(), "a loan has outlived its job")
+    rebuilt = FreeIndex(state.cluster, state.cluster.ranks)
+    for count, each in enumerate(timeline.by_end, 1):
+        owner, nominations = each.owner, lifecycle.preemption.nominations
+        _require(not rebuilt.clashes(each.placement), f"resources of {owner} are given out twice")
+        rebuilt.take(each.placement)
+        known = (
+            owner in gangs.floors.open_gangs
+            if owner.kind is FLOOR
+            else owner.id in (jobs.running if owner.kind is JOB else nominations)
+        )
+        _require(known or owner not in state.timeline.allocations, "room is held for nobody")
+        if count % _SLICE == 0:
+            yield
+            if state.epoch != epoch:
+                return
+    _require(rebuilt.same_as(timeline.view), "the free index has leaked")
+    for count, running in enumerate(list(jobs.running.values()), 1):
+        if jobs.running.get(running.id) is running:
+            _check_running(state, running)
+        if count % _SLICE == 0:
+            yield
+    for count, job in enumerate(jobs.waiting, 1):
+        if jobs.waiting.get(job.id) is job:
+            _check_waiting(lifecycle, job)
+        if count % _SLICE == 0:
+            yield
+
+
+def _check_running(state: SchedulerState, job: RunningJob) -> None:
+    held, own, minus = state.timeline.held_by(job.owner), state.loans.own(job), state.cluster.minus
     _require(
-        all(holder in state.running or holder in kept for holder in timeline.allocations),
-        "room is held for nobody",
+        held is own or not (minus(held, own) or minus(own, held)),
+        f"job {job.id} is not booked for what it holds",
     )
-    for borrower, loans in state.borrowed.items():
+
+
+def _check_waiting(lifecycle: Lifecycle, job: PendingJob) -> None:
+    state, gang = lifecycle.state, lifecycle.gangs.of(job)
+    placed = (
+        (job.state is QUEUED and job.shape in state.pending.classes)
+        or (job.state is NOMINATED and job.id in lifecycle.preemption.nominations)
+        or (job.state is PARKED and gang and job.id in gang.waiting)
+    )
+    _require(placed and job.id not in state.jobs.running, f"job {job.id} waits nowhere")
+
+
+def check_caches(state: SchedulerState) -> None:
+    """Compares each cache with a fresh result. It is for tests, and for a state with no stale class."""
+    timeline, pools = state.timeline, state.pending.pools
+    for pool, projection in state.planner.backfill.projections.items():
+        (fresh := Projection(timeline, pool.ranks)).move(projection.time)
+        _require(fresh.view.same_as(projection.view), "a projection is stale")
+    for job_class in state.pending.classes.values():
+        shape, pool, first = job_class.shape, job_class.pool, job_class.first
+        if first is None:
+            continue
         _require(
-            borrower in state.running and loans.keys() <= state.running.keys(), "a loan has outlived its job"
+            all(key.entry.state is QUEUED for key in job_class), "the queue holds an entry that has left"
         )
-    _require(preemption.pauses.paused.keys() <= state.running.keys(), "a paused job holds nothing")
-    queued = 0
-    for job_waiting in state.waiting:
-        gang = gangs.of(job_waiting)
-        placed = (
-            job_waiting.queued
-            or job_waiting.id in preemption.nominations
-            or (gang and job_waiting.id in gang.waiting)
+        usable = pool.ranks & state.cluster.up
+        _require(job_class.aside == bool(shape.refusal or shape.stalled(usable)), "a class is wrongly aside")
+        if job_class.aside:
+            continue
+        _require(pool.usable == usable and first in pool.fronts, "a pool is stale")
+        fits = job_class.blocked and shape.only and shape.fits(timeline.view, usable)
+        _require(not fits, f"job {first.id} fits, and nothing will wake it")
+        ahead = [each for each in pools.all.values() if each.fronts and each.fronts[0] < first]
+        leads = not any(each.ranks.intersect(pool.ranks) for each in ahead)
+        _require(
+            leads == pools.leads(first, pool) == ((first, pool) in pools.heads(pool.ranks)), "a head is stale"
         )
-        _require(placed and job_waiting.id not in state.running, f"job {job_waiting.id} waits nowhere")
-        queued += job_waiting.queued
-    queued += sum(gang.entry.queued for gang in gangs.all.values() if gang.entry)
-    _require(queued == state.planner.queue.size, "the queue's size is off")

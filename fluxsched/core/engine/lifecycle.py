@@ -5,138 +5,171 @@ from typing import Any
 
 from pyroaring import BitMap
 
-from fluxsched.core.engine import recovery
 from fluxsched.core.gangs.gang import GangEntry
 from fluxsched.core.gangs.gangs import Gangs
-from fluxsched.core.jobs.state import PendingJob, SchedulerState
+from fluxsched.core.jobs.holdings import Holdings
+from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.shape import JobShape
+from fluxsched.core.model.changes import Moved
 from fluxsched.core.model.decisions import Cancelled, Deny, Refused
 from fluxsched.core.model.events import Restore, Submit
-from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import FOREVER, QueueEntry
+from fluxsched.core.model.job_state import ENDING, LEAVING, NOMINATED, PARKED, QUEUED, RUNNING
+from fluxsched.core.model.placement import NOTHING, Placement
+from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.preemption.preemption import Preemption
+from fluxsched.core.resources.cluster import union
 
 
 class Lifecycle:
     def __init__(self, state: SchedulerState) -> None:
         self.state = state
-        self.gangs = Gangs(state, self._withdraw, lambda running_job: self.preemption.granted(running_job))
-        self.preemption: Preemption = Preemption(state, self.gangs)
+        self.holdings = Holdings(state)
+        self.gangs = Gangs(state, self._withdraw, self._grant)
+        self.preemption = Preemption(state, self.holdings, self.gangs)
 
     def submit(self, event: Submit, shape: JobShape) -> None:
         state, ask = self.state, event.ask
-        if shape.refusal and not ask.gang:
-            state.out.append(Deny(event.id, shape.refusal))
+        if refusal := state.queues.refusal(ask) or (shape.refusal and not ask.gang and state.hopeless(shape)):
+            state.outbox.append(Deny(event.id, refusal))
             return
+        queue = state.queues[ask.queue]
         job = PendingJob(
-            event.id,
-            event.priority,
-            event.submitted,
-            ask.duration or FOREVER,
-            shape,
-            ask=ask,
-            user=event.user,
-        )
-        if state.order:
-            state.rank(job, shape)
-        state.waiting.add(job)
-        self.line_up(job)
+            event.id, PARKED, event.priority, event.submitted, queue.duration(ask), shape, ask.preempts,
+            ask=ask, user=event.user,
+        )  # fmt: skip
+        if queue.order:
+            state.rank(job)
+        state.cluster.demand.observe(shape.needs)
+        state.jobs.waiting.add(job)
+        self.gangs.join(job) if ask.gang else state.pending.add(job)
 
     def line_up(self, job: PendingJob) -> None:
-        if job.ask.gang:
-            self.gangs.join(job)
-        elif job.shape.refusal:
-            self.state.deny(job, job.shape.refusal)
+        """For a job that has waited before, and is parked. The machine or the settings may since deny it."""
+        state = self.state
+        state.refresh(job)
+        if refusal := state.queues.refusal(job.ask) or (not job.ask.gang and state.hopeless(job.shape)):
+            state.deny(job, refusal)
         else:
-            self.state.planner.add(job)
+            self.gangs.join(job) if job.ask.gang else state.pending.add(job)
 
     def leave(self, job: PendingJob) -> None:
         """The reverse of `line_up`."""
-        if job.ask.gang:
-            self.gangs.leave(job)
-        else:
-            self._withdraw(job)
+        self.gangs.leave(job) if job.ask.gang else self._withdraw(job)
 
     def _withdraw(self, entry: QueueEntry) -> None:
-        """Take an entry out of the queue, or take its nomination away."""
-        if entry.queued:
-            self.state.planner.remove(entry)
-        elif self.preemption.nomination_of(entry):
+        if entry.state is QUEUED:
+            self.state.pending.remove(entry)
+        elif entry.state is NOMINATED:
             self.preemption.drop_nomination(entry)
 
     def cancel(self, job_id: int) -> None:
-        if job := self.state.waiting.get(job_id):
+        if job := self.state.jobs.waiting.get(job_id):
             self.leave(job)
-            self.state.waiting.drop(job)
-            self.state.out.append(Cancelled(job.id))
+            self.state.jobs.waiting.drop(job)
+            self.state.outbox.append(Cancelled(job.id))
 
     def prioritize(self, priorities: list[tuple[int, int]]) -> None:
         """Promises stand unless the job manager has put their jobs in another order."""
-        state, policy = self.state, self.state.planner.policy
-        promises = sorted(policy.promises().values(), key=lambda each: each.entry.key())
+        state, backfill = self.state, self.state.planner.backfill
+        promises = sorted(backfill.promises().values(), key=lambda each: each.entry.key())
         for job_id, priority in priorities:
-            if running_job := state.running.get(job_id):
-                self.preemption.candidates.drop(job_id)
-                running_job.priority = priority
-                self.preemption.granted(running_job)
-                state.planner.loosen()
-            elif (job := state.waiting.get(job_id)) and self.preemption.nomination_of(job):
+            if running := state.jobs.running.get(job_id):
+                self.preemption.candidates.prioritize(running, priority)
+                state.changes.announce(Moved(job_id))
+            elif (job := state.jobs.waiting.get(job_id)) and job.state is NOMINATED:
                 job.priority = priority
             elif job and job.priority != priority:
                 self.leave(job)
-                job.priority, job.shape = priority, state.shape(job)
+                job.priority = priority
                 self.line_up(job)
-        kept = [each for each in promises if each.entry.queued]
+        kept = [each for each in promises if each.entry.state is QUEUED]
         reordered = any(later.entry.key() < earlier.entry.key() for earlier, later in pairwise(kept))
-        policy.adopt({} if reordered else {each.entry.id: each for each in kept})
-        policy.disturb()
+        backfill.adopt([] if reordered else kept)
 
     def start(
         self, entry: QueueEntry, fit: Fit, in_order: bool, lent: dict[int, Placement] | None = None
     ) -> None:
-        if isinstance(entry, GangEntry):
+        if isinstance(entry, PendingJob):
+            self._grant(entry, fit[0], in_order, lent)
+        else:
+            assert isinstance(entry, GangEntry)
             self.gangs.start(entry, fit, in_order, lent)
-            return
-        assert isinstance(entry, PendingJob)
-        running_job = self.state.grant(entry, fit[0], in_order, lent)
-        if entry.ask.gang:
-            self.gangs.started(entry, running_job)
-        if entry.ask.preemption:
-            self.preemption.granted(running_job)
+
+    def _grant(
+        self, job: PendingJob, placement: Placement, in_order: bool, lent: dict[int, Placement] | None
+    ) -> RunningJob:
+        running = self.holdings.grant(job, placement, in_order, lent)
+        if job.ask.gang:
+            self.gangs.started(job, running)
+        if job.ask.preemption:
+            self.preemption.granted(running)
+        return running
+
+    def holding(self, job_id: int) -> RunningJob:
+        if (job := self.state.jobs.running.get(job_id)) is None:
+            raise Refused(f"job {job_id} holds no resources")
+        return job
 
     def free(self, job_id: int, ranks: BitMap | None) -> None:
+        job = self.holding(job_id)
+        if ranks is None or not (kept := job.placement.ranks - ranks):
+            self._end(job)
+            self.holdings.learn_from(job)
+        elif job.placement.ranks != kept:
+            self.holdings.shrink_to(job, job.placement.on(kept))
+            self.ending(job)
+
+    def ending(self, job: RunningJob) -> None:
+        if job.state is RUNNING:
+            self.state.jobs.move(job, ENDING, self.state.now + self.state.settings.overdue_grace)
+            self.holdings.expect_by(job, job.deadline)
+
+    def _end(self, job: RunningJob) -> None:
+        placement = job.placement
+        self.holdings.end(job)
+        if job.state is not RUNNING or (job.ask and job.ask.preemption):
+            self.preemption.ended(job)
+        if job.ask and job.ask.gang:
+            self.gangs.ended(job, placement)
+
+    def enroll(self, job: RunningJob) -> None:
+        """For a job that holds resources without a grant of this core's."""
+        if job.gang:
+            self.gangs.restore(job)
+        self.preemption.granted(job)
+
+    def adopt(self, event: Restore) -> None:
+        """Somebody else has placed the job, perhaps on room that is kept for another."""
         state = self.state
-        running_job = state.running.get(job_id)
-        if running_job is None:
-            raise Refused(f"job {job_id} holds nothing to free")
-        placement = running_job.placement
-        if ranks is not None and (kept := placement.on(placement.ranks - ranks)):
-            if placement.touches(ranks):
-                if not running_job.ending:
-                    running_job.ending, running_job.gone_by = True, state.now + state.settings.overdue_grace
-                    self.preemption.pauses.freeing[job_id] = running_job.gone_by
-                state.shrink_to(running_job, kept)
-        else:
-            state.end(running_job)
-            if self.preemption.active or running_job.ending:
-                self.preemption.ended(job_id)
-            if running_job.ask and running_job.ask.gang:
-                self.gangs.ended(running_job, placement)
-        if self.gangs.all:
-            self.gangs.mark_floors()
+        if state.jobs.waiting.get(event.id):
+            raise Refused(f"job {event.id} waits for resources, and holds none")
+        if old := state.jobs.running.get(event.id):
+            self._end(old)
+        ranks = union(entry.ranks for entry in event.entries)
+        self.preemption.requeue(ranks)
+        for owner, gang in self.gangs.floors.open_gangs.items():
+            if state.timeline.held_by(owner).touches(ranks):
+                state.timeline.rebook(owner, 0, NOTHING)
+                self.gangs.mark(gang)
+        self.enroll(self.holdings.restore(event, {}))
 
     def recover(self, restored: list[Restore], notes: dict[str, Any]) -> bool:
         """Takes what it uses out of `notes`. Returns whether room should wait for a gang or a nominee."""
-        for running_job in recovery.restore(self.state, restored, notes):
-            if running_job.ask and running_job.ask.gang:
-                self.gangs.restore(running_job)
-            self.preemption.granted(running_job)
+
+        def owners_first(event: Restore) -> tuple[bool, bool, float, int]:
+            """The first to hold a core owns it. A lender is paused, and started before its borrowers."""
+            paused, named = f"pause/{event.id}" in notes, any(entry.cores for entry in event.entries)
+            return not named, not paused, event.start if paused else event.expiration, event.id
+
+        jobs = self.state.jobs
+        for event in sorted(restored, key=owners_first):
+            if event.id not in jobs.running:
+                self.enroll(self.holdings.restore(event, notes))
         self.preemption.pauses.recall(notes)
         for gang in self.gangs.all.values():
             self.gangs.floors.recall(gang, notes)
-            gang.ending = all(job in self.preemption.pauses.leaving for job in gang.running)
+            gang.ending = all(job.state in LEAVING for job in gang.running.values())
             gang.recovering = bool(gang.gaps())
-        return bool(self.preemption.pauses.leaving) or any(
-            gang.recovering for gang in self.gangs.all.values()
-        )
+        return bool(jobs.leaving) or any(gang.recovering for gang in self.gangs.all.values())

@@ -1,167 +1,95 @@
-"""The core's whole state as plain data. Indexes and projections are left out, and are built again from it."""
+"""Turns the core's state into records and back.
+
+A core goes on from its own snapshot, so that it and a restored one decide alike. The jobs and the timeline
+are the same in both already. The rest is small, and both make it anew with `rebuild`.
+"""
 
 from collections import Counter
-from copy import copy
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain
+from math import inf
 
-from msgspec import Struct, field
-from pyroaring import BitMap
+from msgspec import Struct
 
+from fluxsched.core.engine import records
 from fluxsched.core.engine.lifecycle import Lifecycle
+from fluxsched.core.engine.records import GangState, Plan, Snapshot, Waiting, holder_of, owner_of
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.jobs.state import PendingJob, RunningJob
+from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.matching.matcher import Fit
-from fluxsched.core.model.events import Inventory, Restore
-from fluxsched.core.model.placement import Placement
-from fluxsched.core.model.settings import Settings
-from fluxsched.core.pending.job_class import FOREVER, NORMAL, URGENT, QueueEntry
-from fluxsched.core.preemption.nomination import Nomination, holder_of
-from fluxsched.core.preemption.pauses import Leaving, Paused
-from fluxsched.core.timeline.calendar import Calendar, Reservation
-from fluxsched.core.timeline.timeline import Allocation
-from fluxsched.core.timeline.witness import PlannedStart
-from fluxsched.formats.request import Ask
+from fluxsched.core.matching.search import UNBOUNDED, Budget
+from fluxsched.core.model.allocation import JOB, NOMINATION, Allocation, Owner
+from fluxsched.core.model.job_state import (
+    ENDING,
+    EVICTED,
+    HIBERNATING,
+    PARKED,
+    QUEUED,
+    RUNNING,
+    STUCK,
+    JobState,
+)
+from fluxsched.core.model.placement import NOTHING
+from fluxsched.core.model.unit_count import WHOLE_NODE, UnitCount
+from fluxsched.core.pending.queue_entry import NORMAL, URGENT, QueueEntry, SortKey
+from fluxsched.core.planning.planner import Planner
+from fluxsched.core.preemption.nomination import Nomination
+from fluxsched.core.timeline.timeline import PlannedStart
 
 
-class Waiting(Struct, array_like=True, gc=False):
-    id: int
-    ask: Ask
-    user: int
-    priority: int
-    submitted: float
-    tier: int
-    rank: float
-    overdue_at: float
-    told_reason: str | None
-    told_estimate: float | None
+class Unbuilt(Struct):
+    """All that `rebuild` needs."""
 
-
-class GangState(Struct, array_like=True):
-    user: int
-    name: str
-    deadline: float | None
-    floor_until: float | None
-    floor_id: int
-    impossible: dict[int, float]
-    lost: dict[str, int]
-    ending: bool
-    recovering: bool
-
-
-class Plan(Struct, array_like=True):
-    """A reservation or a nomination. `members` are those of a gang's fit."""
-
-    entry: int
-    members: list[int]
-    fit: Fit
-    start: float = 0.0
-    victims: list[int] = field(default_factory=list)
-
-
-class Snapshot(Struct):
-    settings: Settings
-    inventory: Inventory
-    shrunk: BitMap
-    now: float
-    hold_until: float
-    reservations: list[Reservation]
-    running: list[RunningJob]
-    tenures: list[Allocation]
-    borrowed: dict[int, dict[int, Placement]]
-    noted_memory: list[int]
-    waiting: list[Waiting]
+    parked: list[PendingJob]  # members of gangs, and nominees
     gangs: list[GangState]
-    bookings: list[Plan]
-    claims: list[Plan]
-    paused: dict[int, Paused]
-    leaving: dict[int, Leaving]
-    swift: dict[str, Any] | None
-    restored: list[Restore]
+    planned_starts: list[Plan]
+    nominations: list[Plan]
 
 
 def _members(entry: QueueEntry) -> list[int]:
     return [job.id for job in entry.members] if isinstance(entry, GangEntry) else []
 
 
-def take_snapshot(jobs: Lifecycle, hold_until: float, restored: list[Restore]) -> Snapshot:
-    state, gangs, preemption = jobs.state, jobs.gangs, jobs.preemption
-    waiting = [
-        Waiting(
-            job.id, job.ask, job.user, job.priority, job.submitted,
-            job.tier, job.rank, job.overdue_at, job.told_reason, job.told_estimate,
-        )
-        for job in state.waiting
-    ]  # fmt: skip
-    waiting.sort(key=lambda job: job.submitted)
-    gang_states = [
-        GangState(
-            *gang.key, gang.deadline, gang.floor_until, gang.floor_id,
-            dict(gang.impossible), dict(gang.lost), gang.ending, gang.recovering,
-        )
-        for gang in gangs.all.values()
-    ]  # fmt: skip
-    promises = state.planner.policy.promises().values()
-    return Snapshot(
-        state.settings,
-        state.cluster.inventory(),
-        state.cluster.shrunk,
-        state.now,
-        hold_until,
-        list(state.timeline.calendar.reservations.values()),
-        list(state.running.values()),
-        state.timeline.by_end.copy(),
-        state.borrowed,
-        sorted(state.noted_memory),
-        waiting,
-        gang_states,
-        [Plan(each.entry.id, _members(each.entry), each.fit, each.start) for each in promises],
+def _plan(entry: QueueEntry, fit: Fit, time: float, victims: list[int]) -> Plan:
+    return Plan(entry.id, _members(entry), fit, time, victims)
+
+
+def take_apart(lifecycle: Lifecycle) -> Unbuilt:
+    """Leaves only plain jobs in the queue. The room of nominations and floors stays held."""
+    state, gangs, nominations = lifecycle.state, lifecycle.gangs, lifecycle.preemption.nominations
+    nominees = [each.entry for each in nominations.values()]
+    unbuilt = Unbuilt(
+        [job for job in nominees if isinstance(job, PendingJob) and not job.ask.gang]
+        + [job for gang in gangs.all.values() for job in gang.waiting.values()],
         [
-            Plan(job, _members(each.entry), each.fit, each.since, each.victims)
-            for job, each in preemption.nominations.items()
+            GangState(
+                *gang.key, gang.deadline, gang.floor_until, holder_of(gang.floor_owner),
+                dict(gang.impossible), dict(gang.lost), gang.ending, gang.recovering,
+            )
+            for gang in gangs.all.values()
         ],
-        preemption.pauses.paused,
-        preemption.pauses.leaving,
-        state.swift.state() if state.swift else None,
-        list(restored),
-    )
+        [_plan(each.entry, each.fit, each.start, []) for each in state.planner.backfill.promises().values()],
+        [_plan(each.entry, each.fit, each.since, each.victims) for each in nominations.values()],
+    )  # fmt: skip
+    state.planner.close()
+    nominations.clear()
+    for entry in nominees:
+        entry.move(PARKED)
+    gangs.disband()
+    return unbuilt
 
 
-def load_snapshot(snapshot: Snapshot, jobs: Lifecycle) -> None:
-    """Into empty state, which may have other settings. The snapshot itself stays as it is."""
-    state, gangs, preemption = jobs.state, jobs.gangs, jobs.preemption
-    state.now = snapshot.now
-    state.timeline.calendar = Calendar(snapshot.reservations)
-    state.borrowed = {job: dict(loans) for job, loans in snapshot.borrowed.items()}
-    state.noted_memory = set(snapshot.noted_memory)
-    preemption.pauses.paused = {job: copy(each) for job, each in snapshot.paused.items()}
-    preemption.pauses.leaving = {job: copy(each) for job, each in snapshot.leaving.items()}
-    for running_job in map(copy, snapshot.running):
-        state.running[running_job.id] = running_job
-        preemption.granted(running_job)
-        if running_job.gone_by > state.now:
-            preemption.pauses.freeing[running_job.id] = running_job.gone_by
-        if running_job.ask and running_job.ask.gang:
-            gangs.restore(running_job)
-    for end, holder, placement in snapshot.tenures:
-        state.planner.hold(holder, end, placement, state.unit_count(holder, placement))
-    same_order = (snapshot.settings.policy, snapshot.settings.order) == (
-        state.settings.policy,
-        state.settings.order,
-    )
-    for each in snapshot.waiting:
-        shape = state.shapes.get(each.ask.request, state.scope(each.user))
-        job = PendingJob(
-            each.id, each.priority, each.submitted, each.ask.duration or FOREVER, shape,
-            ask=each.ask, user=each.user, told_reason=each.told_reason, told_estimate=each.told_estimate,
-        )  # fmt: skip
-        if same_order:
-            job.rank, job.overdue_at = each.rank, each.overdue_at
-            job.tier = URGENT if each.tier == URGENT else NORMAL  # a gang hurries its members anew
-        elif state.order:
-            state.rank(job, shape)
-        state.waiting.add(job)
-        jobs.line_up(job)
-    for saved in snapshot.gangs:
+def rebuild(lifecycle: Lifecycle, unbuilt: Unbuilt) -> None:
+    state, gangs, preemption = lifecycle.state, lifecycle.gangs, lifecycle.preemption
+    state.timeline.planned_starts.clear()
+    state.planner = Planner(state.timeline, state.pending, state.queues, state.settings)
+    for running in state.jobs.running.values():
+        if running.ask and running.ask.gang:
+            gangs.restore(running)
+    for job in unbuilt.parked:
+        job.tier = URGENT if job.tier == URGENT else NORMAL  # a gang hurries its members anew
+        lifecycle.line_up(job)
+    for saved in unbuilt.gangs:
         if gang := gangs.all.get((saved.user, saved.name)):
             gang.deadline, gang.ending, gang.recovering = saved.deadline, saved.ending, saved.recovering
             gang.impossible.update(
@@ -169,43 +97,145 @@ def load_snapshot(snapshot: Snapshot, jobs: Lifecycle) -> None:
             )
             gang.lost = Counter(saved.lost)
             if saved.floor_until is not None:
-                gangs.floors.enter(gang, saved.floor_until, saved.floor_id)
+                gangs.floors.enter(gang, saved.floor_until, owner_of(saved.floor_holder))
         elif saved.floor_until is not None:
-            gangs.floors.discard((saved.user, saved.name), saved.floor_id)
-    gangs.reconcile()
-    _load_plans(snapshot, jobs)
-
-
-def _load_plans(snapshot: Snapshot, jobs: Lifecycle) -> None:
-    state, gangs, preemption = jobs.state, jobs.gangs, jobs.preemption
+            gangs.floors.discard((saved.user, saved.name), owner_of(saved.floor_holder))
+    gangs.reconcile(Budget(UNBOUNDED))
 
     def entry_of(plan: Plan) -> QueueEntry | None:
-        job = state.waiting.get(plan.entry)
-        gang = gangs.of(job) if job else None
-        entry = gang.entry if gang and plan.members else job
+        job = state.jobs.waiting.get(plan.entry)
+        gang = gangs.of(job) if job and plan.members else None
+        entry = gang.entry if gang else job
         return (
             entry
-            if entry and entry.queued and entry.id == plan.entry and _members(entry) == plan.members
+            if entry and (entry.state, entry.id, _members(entry)) == (QUEUED, plan.entry, plan.members)
             else None
         )
 
     join = state.cluster.join
-    for plan in snapshot.claims:
+    for plan in unbuilt.nominations:
         if entry := entry_of(plan):
-            state.planner.remove(entry)
-            preemption.nominations[plan.entry] = Nomination(
-                entry, plan.fit, join(plan.fit), plan.victims, plan.start
-            )
-        elif holder_of(plan.entry) in state.timeline.allocations:
-            state.planner.release(holder_of(plan.entry))
-    if snapshot.settings.policy == state.settings.policy:
-        groups = ((entry_of(plan), plan) for plan in snapshot.bookings)
-        state.planner.policy.adopt(
-            {
-                plan.entry: PlannedStart(entry, plan.start, plan.fit, join(plan.fit))
-                for entry, plan in groups
-                if entry
-            }
+            preemption.nominate(Nomination(entry, plan.fit, join(plan.fit), plan.victims, plan.start))
+        else:
+            state.timeline.rebook(Owner(NOMINATION, plan.entry), 0, NOTHING)
+    state.planner.backfill.adopt(
+        PlannedStart(entry, plan.start, plan.fit, join(plan.fit))
+        for plan in unbuilt.planned_starts
+        if (entry := entry_of(plan))
+    )
+    preemption.reset()
+
+
+def _waiting(key: SortKey) -> Waiting:
+    """The key has all that may have changed since it was made."""
+    job = key.entry
+    assert isinstance(job, PendingJob)
+    priority = int(-key.precedence) if key.tier else job.priority
+    return Waiting(job.id, job.ask, job.user, priority, job.submitted, key.tier, key.rank, job.overdue_at)
+
+
+def _running(job: RunningJob) -> records.Running:
+    return records.Running(
+        job.id, job.ask, job.user, job.priority, job.submitted, job.placement, job.start, job.expiration,
+        job.state in (ENDING, STUCK), job.deadline if job.state is ENDING else 0.0,
+    )  # fmt: skip
+
+
+def _tenure(each: Allocation) -> records.Tenure:
+    unit, amount = (None, 0) if each.units.unit is WHOLE_NODE else each.units
+    return records.Tenure(each.end, holder_of(each.owner), each.placement, unit, amount)
+
+
+def _paused(job: RunningJob) -> records.Paused:
+    return records.Paused(job.state.value, job.deadline, job.note, job.by_hand)
+
+
+def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Waiting]]:
+    """For a state that is taken apart. The waiting jobs come apart from the rest, to be read at leisure."""
+    state, jobs = lifecycle.state, lifecycle.state.jobs
+    snapshot = Snapshot(
+        settings=state.settings,
+        inventory=state.cluster.inventory(),
+        shrunk=state.cluster.shrunk,
+        now=state.now,
+        hold_until=0.0,
+        reservations=list(state.timeline.calendar.reservations.values()),
+        running=list(map(_running, jobs.running.values())),
+        tenures=list(map(_tenure, state.timeline.allocations.values())),
+        borrowed={job: dict(loans) for job, loans in state.loans.items()},
+        noted_memory=[job.id for job in jobs.running.values() if job.noted],
+        waiting=[],
+        gangs=unbuilt.gangs,
+        bookings=unbuilt.planned_starts,
+        claims=unbuilt.nominations,
+        paused={job.id: _paused(job) for job in jobs.stopped.values()},
+        leaving={job.id: records.Leaving(job.note, job.deadline) for job in jobs.leaving.values()},
+        restored=[],
+        learned=state.queues.learned(),
+        lessons=(lifecycle.holdings.observed, lifecycle.holdings.saved),
+        demand=state.cluster.demand.state(),
+        awaits_property=state.awaits_property,
+    )
+    return snapshot, map(_waiting, chain([job.key() for job in unbuilt.parked], state.pending.freeze()))
+
+
+def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
+    """Into an empty state, which is left taken apart. The snapshot itself stays as it is."""
+    state, jobs = lifecycle.state, lifecycle.state.jobs
+    state.planner.close()
+    state.now, state.awaits_property = snapshot.now, snapshot.awaits_property
+    state.queues.restore({"swift": snapshot.swift} if snapshot.swift else snapshot.learned)
+    lifecycle.holdings.observed, lifecycle.holdings.saved = snapshot.lessons
+    if snapshot.demand is not None:
+        state.cluster.demand.load(snapshot.demand)
+    for reservation in snapshot.reservations:
+        state.timeline.calendar.add(reservation)
+    _load_running(lifecycle, snapshot)
+    unbuilt = Unbuilt([], snapshot.gangs, snapshot.bookings, snapshot.claims)
+    nominees = {plan.entry for plan in snapshot.claims}
+    for each in snapshot.waiting:
+        ask = each.ask
+        job = PendingJob(
+            each.id, PARKED, each.priority, each.submitted, state.queues[ask.queue].duration(ask),
+            state.shape(ask, each.user), ask.preempts, each.tier, each.rank, each.overdue_at,
+            ask=ask, user=each.user,
+        )  # fmt: skip
+        jobs.waiting.add(job)
+        unbuilt.parked.append(job) if ask.gang or job.id in nominees else state.pending.add(job)
+    return unbuilt
+
+
+def _load_running(lifecycle: Lifecycle, snapshot: Snapshot) -> None:
+    state, jobs, noted = lifecycle.state, lifecycle.state.jobs, set(snapshot.noted_memory)
+    for each in snapshot.running:
+        job = jobs.running[each.id] = RunningJob(
+            each.id, RUNNING, each.ask, each.user, each.priority, each.submitted, each.placement,
+            each.start, each.expiration, Owner(JOB, each.id), noted=each.id in noted,
+        )  # fmt: skip
+        if each.ending and each.id not in snapshot.paused and each.id not in snapshot.leaving:
+            job.state, job.deadline = (ENDING, each.gone_by) if each.gone_by else (STUCK, inf)
+            jobs.file(job)
+        lifecycle.preemption.granted(job)
+    for job_id, paused in snapshot.paused.items():
+        job = jobs.running[job_id]
+        job.state, job.deadline, job.note, job.by_hand = (
+            JobState(paused.state),
+            paused.deadline,
+            paused.note,
+            paused.by_hand,
         )
-    state.planner.policy.disturb()
-    preemption.notice(more_room=True)
+        jobs.file(job)
+    for job_id, leaving in snapshot.leaving.items():
+        job = jobs.running[job_id]
+        job.state, job.deadline, job.note = (
+            HIBERNATING if leaving.deadline < inf else EVICTED,
+            leaving.deadline,
+            leaving.note,
+        )
+        jobs.file(job)
+    state.loans.update({job_id: dict(loans) for job_id, loans in snapshot.borrowed.items()})
+    for tenure in snapshot.tenures:
+        units = UnitCount(tenure.unit, tenure.units or 0)
+        if tenure.units is None and tenure.holder >= 0:
+            units = lifecycle.holdings.units_of(jobs.running[tenure.holder], tenure.placement)
+        state.timeline.hold(owner_of(tenure.holder), tenure.end, tenure.placement, units)

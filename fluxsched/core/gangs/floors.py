@@ -8,13 +8,14 @@ from typing import Any
 from pyroaring import BitMap
 
 from fluxsched.core.gangs.gang import Gang, GangKey
-from fluxsched.core.gangs.gang_shape import fillers
-from fluxsched.core.jobs.state import PendingJob, SchedulerState
+from fluxsched.core.jobs.job import PendingJob
+from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Misfit, match
+from fluxsched.core.matching.members import fillers, floor_amounts
 from fluxsched.core.matching.search import Budget
-from fluxsched.core.model.decisions import Remember
+from fluxsched.core.model.allocation import FLOOR, FOREVER, Owner
+from fluxsched.core.model.amounts import Amounts
 from fluxsched.core.model.placement import NO_RANKS, NOTHING, Placement
-from fluxsched.core.pending.job_class import FOREVER
 from fluxsched.core.resources.cluster import union
 from fluxsched.core.resources.free_index import FreeIndex
 
@@ -26,43 +27,35 @@ def _note(gang: GangKey) -> str:
 class Floors:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
-        self.open_gangs: dict[int, Gang] = {}
+        self.open_gangs: dict[Owner, Gang] = {}
 
     def kept(self, gang: Gang) -> Placement:
-        allocation = (
-            self._state.timeline.allocations.get(gang.floor_id) if gang.floor_until is not None else None
-        )
-        return allocation[2] if allocation else NOTHING
+        return NOTHING if gang.floor_until is None else self._state.timeline.held_by(gang.floor_owner)
 
-    def enter(self, gang: Gang, until: float, holder: int) -> None:
-        gang.floor_until, gang.floor_id = until, holder
-        self.open_gangs[holder] = gang
+    def enter(self, gang: Gang, until: float, owner: Owner) -> None:
+        gang.floor_until, gang.floor_owner = until, owner
+        self.open_gangs[owner] = gang
 
     def open(self, gang: Gang, room: Placement, end: float) -> None:
         state = self._state
-        self.enter(gang, state.now + (gang.terms.timeout or inf), -2 * min(gang.running) - 2)
-        state.planner.hold(gang.floor_id, end, room)
-        state.out.append(Remember(_note(gang.key), {"until": gang.terms.timeout and gang.floor_until}))
+        self.enter(gang, state.now + (gang.terms.timeout or inf), Owner(FLOOR, min(gang.running)))
+        state.timeline.hold(gang.floor_owner, end, room)
+        state.outbox.remember(_note(gang.key), {"until": gang.terms.timeout and gang.floor_until})
 
     def recall(self, gang: Gang, notes: dict[str, Any]) -> None:
-        """Takes the gang's note out of `notes`. The room is found again when the gang is tended."""
+        """Takes the gang's note out of `notes`. The room is found again when the gang is reconciled."""
         if gang.running and gang.terms.floor and (note := notes.pop(_note(gang.key), None)):
-            self.enter(gang, note["until"] or inf, -2 * min(gang.running) - 2)
+            self.enter(gang, note["until"] or inf, Owner(FLOOR, min(gang.running)))
 
     def close(self, gang: Gang) -> None:
         if gang.floor_until is not None:
-            self.discard(gang.key, gang.floor_id)
-            del self.open_gangs[gang.floor_id]
+            del self.open_gangs[gang.floor_owner]
             gang.floor_until = None
+            self.discard(gang.key, gang.floor_owner)
 
-    def discard(self, gang: GangKey, holder: int) -> None:
-        self._state.planner.rebook(holder, 0, NOTHING)
-        self._state.out.append(Remember(_note(gang), None))
-
-    def _held(self, gang: Gang) -> tuple[int, int, int]:
-        cluster = self._state.cluster
-        held = cluster.join(running_job.placement for running_job in gang.running.values())
-        return (*cluster.totals(held)[1:], cluster.memory(held))
+    def discard(self, gang: GangKey, owner: Owner) -> None:
+        self._state.timeline.rebook(owner, 0, NOTHING)
+        self._state.outbox.forget(_note(gang))
 
     def _find(
         self, room: Placement, allowed: BitMap, attempt: Callable[[FreeIndex, BitMap], Placement | None]
@@ -71,7 +64,7 @@ class Floors:
         state = self._state
         own = FreeIndex(state.cluster, NO_RANKS)
         own.give(room)
-        if found := attempt(own, allowed):
+        if (found := attempt(own, allowed)) and state.timeline.view.covers(state.cluster.minus(found, room)):
             return found
         state.timeline.view.give(room)
         found = attempt(state.timeline.view, allowed)
@@ -86,31 +79,23 @@ class Floors:
         if floor is None or gang.floor_until <= state.now:
             self.close(gang)
             return
-        asks = [running_job.ask for running_job in gang.running.values() if running_job.ask]
-        allocation = state.timeline.allocations.get(gang.floor_id)
-        end = (
-            allocation[0]
-            if allocation
-            else min(gang.floor_until, FOREVER) + max(ask.duration or FOREVER for ask in asks)
-        )
-        wanted = (floor.cores, floor.gpus, floor.memory)
-        held = self._held(gang)
+        asks = [job.ask for job in gang.running.values() if job.ask]
+        allocation = state.timeline.allocations.get(gang.floor_owner)
+        longest = max(state.queues[ask.queue].duration(ask) for ask in asks)
+        end = allocation.end if allocation else min(gang.floor_until, FOREVER) + longest
+        wanted = floor_amounts(floor)
+        held = cluster.amounts(cluster.join(job.placement for job in gang.running.values()))
         for job in sorted(gang.single.values(), key=PendingJob.key):
-            if all(has >= want for has, want in zip(held, wanted, strict=True)):
+            if not wanted.lacking(held):
                 break
-            room, size = self.kept(gang), job.shape.size
-            if not any(
-                0 < own <= want
-                for own, want in zip((size.cores, size.gpus, size.memory), wanted, strict=True)
-            ):
+            if job.shape.refusal or not _could_be_part(job.shape.size.amounts, wanted):
                 continue  # larger than all that the gang waited for, so it waits its own turn
-            allowed = state.allowed_now(job)
-            if placement := self._find(room, allowed, partial(_fit, job)):
-                state.planner.rebook(gang.floor_id, end, cluster.minus(room, placement))
+            room = self.kept(gang)
+            if placement := self._find(room, state.allowed_now(job), partial(_fit, job)):
+                state.timeline.rebook(gang.floor_owner, end, cluster.minus(room, placement))
                 start(job, placement)
-                _, cores, gpus = cluster.totals(placement)
-                held = (held[0] + cores, held[1] + gpus, held[2] + cluster.memory(placement))
-        matching = union(state.shapes.get(request).matching for request in {ask.request for ask in asks})
+                held += cluster.amounts(placement)
+        matching = union(state.shape(ask).matching for ask in {ask.request: ask for ask in asks}.values())
         if level := cluster.level_named.get(gang.terms.within):
             matching = matching & level.around(gang.ranks())
         needs = fillers(cluster, floor, held, matching)
@@ -122,12 +107,19 @@ class Floors:
             answer = match(needs, view, nodes, Budget(state.settings.search_steps))
             return None if isinstance(answer, Misfit) else cluster.join(answer)
 
-        allowed = state.timeline.calendar.allow(
-            cluster.up, state.now, end, state.scope(gang.key[0]).reserved_for
-        )
+        allowed = state.timeline.calendar.allow(cluster.up, state.now, end, gang.key[0])
         kept = self.kept(gang)
         if (found := self._find(kept, allowed, refill)) and found != kept:
-            state.planner.rebook(gang.floor_id, end, found)
+            state.timeline.rebook(gang.floor_owner, end, found)
+
+
+def _could_be_part(own: Amounts, wanted: Amounts) -> bool:
+    sizes = (
+        (own.millicores, wanted.millicores),
+        (own.milligpus, wanted.milligpus),
+        (own.memory, wanted.memory),
+    )
+    return any(0 < has <= most for has, most in sizes)
 
 
 def _fit(job: PendingJob, view: FreeIndex, allowed: BitMap) -> Placement | None:

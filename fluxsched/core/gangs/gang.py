@@ -4,11 +4,12 @@ from collections import Counter
 from itertools import islice
 from math import inf
 
-from msgspec import field
 from pyroaring import BitMap
+from sortedcontainers import SortedKeyList
 
-from fluxsched.core.jobs.state import PendingJob, RunningJob
-from fluxsched.core.pending.job_class import QueueEntry
+from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.model.allocation import FLOOR, Owner
+from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.resources.cluster import union
 from fluxsched.formats.errors import quoted
 from fluxsched.formats.request import GangTerms, Request
@@ -16,18 +17,22 @@ from fluxsched.formats.request import GangTerms, Request
 GangKey = tuple[int, str]  # user and name
 
 
-class GangEntry(QueueEntry, gc=True):
+class GangEntry(QueueEntry, gc=True, kw_only=True):
     """A gang in the queue."""
 
-    gang: GangKey = (0, "")
-    terms: GangTerms | None = None
-    members: list[PendingJob] = field(default_factory=list)
-    member_ids: set[int] = field(default_factory=set)
-    full: set[tuple[str, Request]] = field(default_factory=set)
+    gang: GangKey
+    terms: GangTerms
+    members: list[PendingJob]
+    member_ids: set[int]
+    full: set[tuple[str, Request]]
 
     def covers(self, job: PendingJob) -> bool:
         """Whether a new member leaves the entry as it is: it has enough like it, and ahead of it."""
         return (job.ask.role, job.ask.request) in self.full and job.priority <= self.priority
+
+
+def _strictness(terms: GangTerms) -> tuple[int, int, bool, str]:
+    return terms.min, len(terms.roles), bool(terms.floor), repr(terms)
 
 
 class Gang:
@@ -35,6 +40,7 @@ class Gang:
         self.key = key
         self.terms = terms
         self._terms: Counter[GangTerms] = Counter()
+        self._by_strictness = SortedKeyList(key=_strictness)
         self.waiting: dict[int, PendingJob] = {}
         self.parked: dict[str, dict[int, PendingJob]] = {}  # by role: waiting, and not queued on their own
         self.single: dict[int, PendingJob] = {}  # waiting, and queued on their own
@@ -46,22 +52,22 @@ class Gang:
         self.entry: GangEntry | None = None
         self.deadline: float | None = None
         self.floor_until: float | None = None
-        self.floor_id = 0
+        self.floor_owner = Owner(FLOOR, 0)
         self.timer = inf
         self.ending = False  # it is being preempted whole
         self.recovering = False  # it was found short of its minimum at a start
+        self.stale = False  # the machine has changed since its shapes were made
 
     def count_terms(self, terms: GangTerms, change: int) -> None:
         """Where members disagree, the strictest terms hold."""
         self._terms[terms] += change
         if not self._terms[terms]:
             del self._terms[terms]
-        if len(self._terms) > 1:
-            self.terms = max(
-                self._terms, key=lambda each: (each.min, len(each.roles), bool(each.floor), repr(each))
-            )
-        elif self._terms:
-            self.terms = next(iter(self._terms))
+            self._by_strictness.remove(terms)
+        elif self._terms[terms] == change:
+            self._by_strictness.add(terms)
+        if self._terms:
+            self.terms = self._by_strictness[-1]
 
     def add_waiting(self, job: PendingJob) -> None:
         self.waiting[job.id] = self.parked.setdefault(job.ask.role, {})[job.id] = job
@@ -78,20 +84,20 @@ class Gang:
         target[job.id] = source.pop(job.id)
         self._single_roles[job.ask.role] += 1 if single else -1
 
-    def add_running(self, running_job: RunningJob) -> None:
-        assert running_job.ask
-        self.running[running_job.id] = running_job
-        self.running_roles[running_job.ask.role] += 1
-        if self.lost[running_job.ask.role]:
-            self.lost[running_job.ask.role] -= 1
+    def add_running(self, job: RunningJob) -> None:
+        assert job.ask
+        self.running[job.id] = job
+        self.running_roles[job.ask.role] += 1
+        if self.lost[job.ask.role]:
+            self.lost[job.ask.role] -= 1
 
-    def drop_running(self, running_job: RunningJob) -> None:
-        assert running_job.ask
-        del self.running[running_job.id]
-        self.running_roles[running_job.ask.role] -= 1
+    def drop_running(self, job: RunningJob) -> None:
+        assert job.ask
+        del self.running[job.id]
+        self.running_roles[job.ask.role] -= 1
 
     def ranks(self) -> BitMap:
-        return union(running_job.placement.ranks for running_job in self.running.values())
+        return union(job.placement.ranks for job in self.running.values())
 
     def _most(self, role: str) -> int | None:
         return next((each.max for each in self.terms.roles if each.name == role), None)

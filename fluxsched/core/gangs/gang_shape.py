@@ -4,55 +4,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.jobs.state import PendingJob
-from fluxsched.core.matching.denial import amounts, explain
+from fluxsched.core.jobs.job import PendingJob
+from fluxsched.core.matching.denial import amounts, explain, unsatisfiable
 from fluxsched.core.matching.matcher import Answer, Fit, Misfit, match
-from fluxsched.core.matching.need import AnyNeed, GroupedNeed, Need, Size, level_named, resolve, size_of
+from fluxsched.core.matching.members import fillers, mergeable, merged, split
+from fluxsched.core.matching.need import AnyNeed, GroupedNeed, Size, level_named, size_of
 from fluxsched.core.matching.packing import capacity
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.matching.shape import JobShape, Shape
-from fluxsched.core.model.parts import Part, plain_unit
-from fluxsched.core.model.placement import NO_RANKS, NOTHING, NodeShare, Placement
+from fluxsched.core.model.placement import NOTHING
 from fluxsched.core.resources.cluster import Cluster, union
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.formats.errors import FormatError
-from fluxsched.formats.request import Floor, GangTerms
+from fluxsched.formats.request import GangTerms
 
 Selection = tuple[int, ...]
 """How many members of each class start."""
 
 _MOST_SELECTIONS = 64
-
-
-def fillers(cluster: Cluster, floor: Floor, has: tuple[int, int, int], matching: BitMap) -> list[AnyNeed]:
-    """Needs that stand in for what a gang still lacks of its floor, on nodes as empty as can be had."""
-    cores, gpus, memory = (
-        max(0, want - got) for want, got in zip((floor.cores, floor.gpus, floor.memory), has, strict=True)
-    )
-    node_types = [node_type for node_type in cluster.node_types if node_type.ranks.intersect(matching)]
-    most_memory = max((node_type.memory for node_type in node_types), default=0) or memory
-    cores = max(cores, gpus, -(-memory // most_memory) if memory else 0)
-    if not cores:
-        return []
-    beside_gpu = max(
-        1,
-        min(
-            [
-                cores // (gpus or 1),
-                *(node_type.cores // node_type.gpus for node_type in node_types if node_type.gpus),
-            ]
-        ),
-    )
-    wanted = [(gpus, beside_gpu, 1), (cores - gpus * beside_gpu, 1, 0)]
-    parts = [
-        Part(plain_unit(each, gpu, memory * each // cores), count, count)
-        for count, each, gpu in wanted
-        if count
-    ]
-    return [replace(resolve(cluster, part, matching), roomy=True) for part in parts]
 
 
 class GangShape(Shape):
@@ -62,6 +33,7 @@ class GangShape(Shape):
         self, cluster: Cluster, steps: int, terms: GangTerms, members: Sequence[tuple[PendingJob, JobShape]]
     ) -> None:
         super().__init__(cluster, steps, members[0][1].reserved_for)
+        self.queue = members[0][1].queue
         self.terms = terms
         self.members = [job for job, _ in members]
         classes: dict[tuple[str, JobShape], list[int]] = {}
@@ -87,17 +59,21 @@ class GangShape(Shape):
                 sum(sorted(getattr(size, name) for size in sizes)[: terms.min])
                 for name in ("whole", "cores", "gpus")
             )
-            self.size = Size(whole, cores, gpus, node_cores=1)
+            self.size = Size(whole, cores, gpus, node_cores=min(1, *(size.node_cores for size in sizes)))
         try:
             self.within = level_named(cluster, terms.within) if terms.within else None
         except FormatError as fault:
-            self.refusal = str(fault)
+            self.refusal = unsatisfiable(str(fault))
             return
         if self.never_fits(cluster.present):
             constrained = len(self.matching) < len(cluster.present)
             self.refusal = explain(cluster, self.needs, self.matching, self.within, constrained)
             if floor := terms.floor:
                 self.refusal += f"; that counts its floor of {amounts(floor.cores, floor.gpus, floor.memory)}"
+
+    @property
+    def reach(self) -> BitMap:
+        return union([super().reach, *(shape.reach for _, shape, _ in self.classes)])
 
     def resolve(self) -> None:
         """A gang gets a new shape when the machine changes."""
@@ -137,16 +113,13 @@ class GangShape(Shape):
         if selection not in self._needs:
             needs: list[AnyNeed] = []
             for (_, shape, _), count in zip(self.classes, selection, strict=True):
-                if count and (only := _mergeable(shape)):
-                    needs.append(replace(only, count=only.count * count, per_node=only.per_node * count))
+                if count and (only := mergeable(shape)):
+                    needs.append(merged(only, count))
                 else:
                     needs += _own_needs(shape) * count
             own = len(needs)
             if self.terms.floor:
-                size = size_of(needs)
-                needs += fillers(
-                    self.cluster, self.terms.floor, (size.cores, size.gpus, size.memory), self.matching
-                )
+                needs += fillers(self.cluster, self.terms.floor, size_of(needs).amounts, self.matching)
             if len(self._needs) > _MOST_SELECTIONS:
                 self._needs.clear()
             self._needs[selection] = (needs, own)
@@ -172,10 +145,8 @@ class GangShape(Shape):
         rooms = []
         for _, shape, indices in self.classes:
             count, nodes = min(len(indices), self.terms.min), allowed & shape.eligible
-            if only := _mergeable(shape):
-                count = capacity(
-                    replace(only, count=only.count * count, per_node=only.per_node * count), view, nodes
-                )
+            if only := mergeable(shape):
+                count = capacity(merged(only, count), view, nodes)
                 count //= only.count
             rooms.append(count)
         by_size = sorted(
@@ -198,17 +169,13 @@ class GangShape(Shape):
         fit = [NOTHING] * len(self.members)
         placements = iter(answer)
         for (_, shape, indices), count in zip(self.classes, selection, strict=True):
-            if count and (only := _mergeable(shape)):
-                own = _split(self.cluster, only, next(placements), count)
+            if count and (only := mergeable(shape)):
+                own = split(self.cluster, only, next(placements), count)
             else:
                 own = [self.cluster.join(islice(placements, len(_own_needs(shape)))) for _ in range(count)]
             for index, placement in zip(indices, own, strict=False):
-                fit[index] = Placement(placement.whole, placement.shares, shape.slots)
+                fit[index] = placement.with_slots(shape.slots)
         return [*fit, self.cluster.join(placements)]
-
-
-def _mergeable(shape: JobShape) -> Need | None:
-    return shape.only if shape.only and not shape.only.unit.structured and not shape.only.spread else None
 
 
 def _own_needs(shape: JobShape) -> list[AnyNeed]:
@@ -222,28 +189,3 @@ def _compositions(rooms: Sequence[int], total: int) -> Iterator[Selection]:
     for count in range(min(rooms[0], total), max(0, total - sum(rooms[1:])) - 1, -1):
         for rest in _compositions(rooms[1:], total - count):
             yield (count, *rest)
-
-
-def _split(cluster: Cluster, need: Need, merged: Placement, members: int) -> list[Placement]:
-    """Deal out what was placed for several equal members as one."""
-    if need.whole:
-        ranks = merged.whole.to_array()
-        return [Placement(BitMap(ranks[at : at + need.count]), {}) for at in range(0, len(ranks), need.count)]
-    unit = need.unit
-    units: list[tuple[int, NodeShare]] = []
-    for rank in merged.ranks:
-        node_type = cluster.type_of[rank]
-        cores, gpus, memory = cluster.share(merged, rank)
-        while cores:
-            own_cores, own_gpus, _ = node_type.carve((cores, gpus, memory), unit, 1)
-            units.append((rank, (own_cores, own_gpus, unit.memory)))
-            cores, gpus = cores ^ own_cores, gpus ^ own_gpus
-    if need.count == 1:
-        return [Placement(NO_RANKS, {rank: share}) for rank, share in units]
-    # No node has more units than there are members, so dealing round gives each member distinct nodes.
-    distinct = need.per_node == 1
-    hands = (
-        units[at::members] if distinct else units[at * need.count : (at + 1) * need.count]
-        for at in range(members)
-    )
-    return [cluster.join(Placement(NO_RANKS, {rank: share}) for rank, share in hand) for hand in hands]

@@ -4,42 +4,59 @@ A gang that has not assembled is outside the queue. Once it has, it queues as on
 runs, further members queue one by one. Events only mark a gang; `reconcile` then puts it where it belongs.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from itertools import islice
 from math import inf
 
+from msgspec.structs import replace
 from pyroaring import FrozenBitMap
 
 from fluxsched.core.gangs.floors import Floors
 from fluxsched.core.gangs.gang import Gang, GangEntry, GangKey
 from fluxsched.core.gangs.gang_shape import GangShape
-from fluxsched.core.jobs.state import PendingJob, RunningJob, SchedulerState
+from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
+from fluxsched.core.matching.search import Budget
 from fluxsched.core.matching.shape import JobShape, ShapeScope
+from fluxsched.core.model.allocation import FOREVER, JOB
+from fluxsched.core.model.changes import Change, Delayed, NodesChanged, Released
+from fluxsched.core.model.job_state import PARKED, QUEUED
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import FIRST_OF_ALL, FOREVER, HURRIED, QueueEntry
+from fluxsched.core.pending.queue_entry import FIRST_OF_ALL, HURRIED, QueueEntry
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import quoted
 
 _DOOM_GRACE = 1.0  # seconds for the siblings of an impossible member to arrive and be denied with it
+_GANG_STEPS = 8
+
+Grant = Callable[[PendingJob, Placement, bool, dict[int, Placement] | None], RunningJob]
 
 
 class Gangs:
-    def __init__(
-        self,
-        state: SchedulerState,
-        withdraw: Callable[[QueueEntry], None],
-        granted: Callable[[RunningJob], None],
-    ) -> None:
-        self._state = state
-        self._withdraw = withdraw
-        self._granted = granted
+    def __init__(self, state: SchedulerState, withdraw: Callable[[QueueEntry], None], grant: Grant) -> None:
+        self._state, self._withdraw, self._grant = state, withdraw, grant
         self.all: dict[GangKey, Gang] = {}
         self.floors = Floors(state)
-        self.marked: dict[GangKey, Gang] = {}
+        self.marked: OrderedDict[GangKey, Gang] = OrderedDict()
         self._timers: list[tuple[float, GangKey]] = []
+        state.changes.subscribe(self.on_change, Released, NodesChanged)
+
+    def on_change(self, change: Change) -> None:
+        """There may be room now for the members that a floor is kept for."""
+        if self.floors.open_gangs and (type(change) is not Released or change.allocation.owner.kind is JOB):
+            for gang in self.floors.open_gangs.values():
+                self.mark(gang)
+
+    def disband(self) -> None:
+        """Forget all gangs, with their members left parked and their floors' room still held."""
+        for gang in self.all.values():
+            self._regroup(gang)
+            self._park(gang)
+        for known in self.all, self.marked, self._timers, self.floors.open_gangs:
+            known.clear()
 
     @property
     def wake_at(self) -> float:
@@ -51,7 +68,7 @@ class Gangs:
     def _enter(self, job: PendingJob | RunningJob) -> Gang:
         assert job.ask and job.ask.gang
         terms, key = job.ask.gang, (job.user, job.ask.gang.name)
-        gang = self.marked[key] = self.all.setdefault(key, Gang(key, terms))
+        gang = self.marked[key] = self.all[key] = self.all.get(key) or Gang(key, terms)
         gang.count_terms(terms, 1)
         return gang
 
@@ -74,24 +91,24 @@ class Gangs:
         gang.drop_waiting(job)
         gang.count_terms(job.ask.gang, -1)
 
-    def restore(self, running_job: RunningJob) -> None:
-        self._enter(running_job).add_running(running_job)
+    def restore(self, running: RunningJob) -> None:
+        self._enter(running).add_running(running)
 
-    def started(self, job: PendingJob, running_job: RunningJob) -> None:
+    def started(self, job: PendingJob, running: RunningJob) -> None:
         gang = self.of(job)
         assert gang
         self.mark(gang)
         gang.drop_waiting(job)
-        gang.add_running(running_job)
+        gang.add_running(running)
 
-    def ended(self, running_job: RunningJob, placement: Placement) -> None:
-        gang = self.of(running_job)
-        assert gang and running_job.ask and running_job.ask.gang
+    def ended(self, running: RunningJob, placement: Placement) -> None:
+        gang = self.of(running)
+        assert gang and running.ask and running.ask.gang
         self.mark(gang)
-        gang.drop_running(running_job)
-        gang.count_terms(running_job.ask.gang, -1)
+        gang.drop_running(running)
+        gang.count_terms(running.ask.gang, -1)
         if not placement.ranks <= self._state.cluster.up:
-            gang.lost[running_job.ask.role] += 1
+            gang.lost[running.ask.role] += 1
 
     def start(
         self, entry: GangEntry, fit: Fit, in_order: bool, lent: dict[int, Placement] | None = None
@@ -100,29 +117,28 @@ class Gangs:
         gang.entry = None
         for job, placement in zip(entry.members, fit, strict=False):
             if placement:
-                running_job = self._state.grant(job, placement, in_order, lent)
-                self.started(job, running_job)
-                self._granted(running_job)
+                self._grant(job, placement, in_order, lent)
         if fit[-1]:
             self.floors.open(gang, fit[-1], self._state.now + entry.duration)
             self._set_timer(gang.floor_until, gang)
 
-    def cluster_changed(self) -> None:
-        """Shapes and sites are worked out again."""
+    def reshape(self) -> None:
+        """The machine has changed, so each gang's shapes are to be worked out again."""
         for gang in self.all.values():
+            gang.stale = True
             self.mark(gang)
-            self._regroup(gang)
-            self._park(gang)
-            refused = (job for job in gang.waiting.values() if self._state.shape(job).refusal)
-            gang.impossible = {job.id: gang.impossible.get(job.id, self._state.now) for job in refused}
+
+    def _reshape(self, gang: Gang) -> None:
+        gang.stale = False
+        self._regroup(gang)
+        self._park(gang)
+        for job in gang.waiting.values():
+            self._state.refresh(job)
+        refused = (job.id for job in gang.waiting.values() if job.shape.refusal)
+        gang.impossible = {job: gang.impossible.get(job, self._state.now) for job in refused}
 
     def mark(self, gang: Gang) -> None:
         self.marked[gang.key] = gang
-
-    def mark_floors(self) -> None:
-        """There may be room now for the members that a floor is kept for."""
-        for gang in self.floors.open_gangs.values():
-            self.mark(gang)
 
     def _regroup(self, gang: Gang) -> None:
         if gang.entry:
@@ -139,13 +155,17 @@ class Gangs:
             gang.timer = time
             heappush(self._timers, (time, gang.key))
 
-    def reconcile(self) -> None:
+    def reconcile(self, budget: Budget) -> None:
+        """Nothing may start while gangs are left marked."""
         while self._timers and self._timers[0][0] <= self._state.now:
             if gang := self.all.get(heappop(self._timers)[1]):
                 gang.timer = inf
                 self.mark(gang)
-        while self.marked:
-            gang = self.marked.pop(next(iter(self.marked)))
+        while self.marked and budget.steps > 0:
+            gang = self.marked.popitem(last=False)[1]
+            budget.steps -= _GANG_STEPS
+            if gang.stale:
+                self._reshape(gang)
             if gang.running and not gang.ending:
                 self._grow(gang)
             else:
@@ -160,9 +180,11 @@ class Gangs:
     def _deny(self, gang: Gang, jobs: Iterable[PendingJob], note: str = "") -> None:
         for job in list(jobs):
             self.leave(job)
-            self._state.deny(
-                job, f"gang {quoted(gang.key[1])} {note}" if note else self._state.shape(job).refusal
-            )
+            self._state.deny(job, f"gang {quoted(gang.key[1])} {note}" if note else job.shape.refusal)
+
+    def _doomed(self, gang: Gang) -> list[PendingJob]:
+        """Where nodes can join, an impossible member only waits."""
+        return [] if self._state.cluster.growing else [gang.waiting[job] for job in gang.impossible]
 
     def _assemble(self, gang: Gang) -> None:
         state = self._state
@@ -172,17 +194,17 @@ class Gangs:
             return
         if gang.complete():
             gang.deadline = None
-            self._deny(gang, [gang.waiting[job] for job in gang.impossible])
+            self._deny(gang, self._doomed(gang))
             if gang.entry and gang.entry.terms != gang.terms:
                 self._regroup(gang)
             if not gang.entry:
                 self._queue(gang)
             return
         self._regroup(gang)
-        if gang.impossible:
+        if gang.impossible and not state.cluster.growing:
             member, due = min(gang.impossible.items(), key=lambda item: item[1])
             if due <= state.now:
-                refusal = state.shape(gang.waiting[member]).refusal
+                refusal = gang.waiting[member].shape.refusal
                 self._deny(gang, gang.waiting.values(), f"can never start: one of its members {refusal}")
                 return
             self._set_timer(due, gang)
@@ -201,22 +223,24 @@ class Gangs:
         taken: Counter[tuple[str, JobShape]] = Counter()
         members = []
         for job in sorted(gang.waiting.values(), key=PendingJob.key):
-            shape = state.shape(job)
-            if taken[job.ask.role, shape] < terms.min:  # more of one class could never be needed
+            job.shape = shape = state.shape(job.ask, job.user)
+            if not shape.refusal and taken[job.ask.role, shape] < terms.min:  # more could never be needed
                 taken[job.ask.role, shape] += 1
                 members.append((job, shape))
         gang_shape = GangShape(state.cluster, state.settings.search_steps, terms, members)
-        if gang_shape.refusal:
+        if state.hopeless(gang_shape):
             self._deny(gang, gang.waiting.values(), f"of {terms.min} members {gang_shape.refusal}")
             return
         jobs = gang_shape.members
         duration = max(job.duration for job in jobs) + ((terms.timeout or FOREVER) if terms.floor else 0)
         gang.entry = GangEntry(
             jobs[0].id,
+            PARKED,
             jobs[0].priority,
             min(job.submitted for job in jobs),
             duration,
             gang_shape,
+            preempts=all(job.preempts for job in jobs),
             rank=max(job.rank for job in jobs),
             overdue_at=min(job.overdue_at for job in jobs),
             gang=gang.key,
@@ -225,47 +249,44 @@ class Gangs:
             member_ids={job.id for job in jobs},
             full={(role, shape.request) for (role, shape), count in taken.items() if count == terms.min},
         )
-        state.planner.add(gang.entry)
+        state.pending.add(gang.entry)
 
     def _grow(self, gang: Gang) -> None:
         """Queue the members of a running gang one by one, as far as their roles allow."""
         state = self._state
         gang.deadline = None
         self._regroup(gang)
-        self._deny(gang, [gang.waiting[job] for job in gang.impossible])
-        scope = None
+        self._deny(gang, self._doomed(gang))
+        nearby = None
         for role, parked in list(gang.parked.items()):
             for job in list(islice(parked.values(), gang.room(role))):
-                scope = scope or self._scope(gang)
+                nearby = nearby or self._nearby(gang)
+                scope = replace(state.scope(job.ask, job.user), inside=nearby.inside, near=nearby.near)
                 job.shape = state.shapes.get(job.ask.request, scope)
-                if job.shape.refusal:
+                if state.hopeless(job.shape):
                     self._deny(
                         gang, [job], f"runs in one {gang.terms.within}, and this member {job.shape.refusal}"
                     )
                 else:
                     gang.set_single(job, True)
-                    state.planner.add(job)
+                    state.pending.add(job)
         self.floors.reconcile(gang, self._join_from_floor)
         self._set_timer(gang.floor_until, gang)
         self._hurry(gang)
 
     def _join_from_floor(self, job: PendingJob, placement: Placement) -> None:
         self._withdraw(job)
-        running_job = self._state.grant(job, placement, False)
-        self._state.planner.policy.disturb()
-        self.started(job, running_job)
-        self._granted(running_job)
+        self._grant(job, placement, False, None)
+        self._state.changes.announce(Delayed())
 
-    def _scope(self, gang: Gang) -> ShapeScope:
-        state = self._state
-        reserved_for = state.scope(gang.key[0]).reserved_for
-        if not state.cluster.levels:
-            return ShapeScope(reserved_for)
-        ranks, within = gang.ranks(), state.cluster.level_named.get(gang.terms.within)
-        near = state.cluster.levels[0].around(ranks)
-        return ShapeScope(
-            reserved_for, FrozenBitMap(within.around(ranks)) if within else None, FrozenBitMap(near)
-        )
+    def _nearby(self, gang: Gang) -> ShapeScope:
+        """Where further members must go, and where they had best."""
+        cluster = self._state.cluster
+        if not cluster.levels:
+            return ShapeScope()
+        ranks, within = gang.ranks(), cluster.level_named.get(gang.terms.within)
+        inside = FrozenBitMap(within.around(ranks)) if within else None
+        return ShapeScope(inside=inside, near=FrozenBitMap(cluster.levels[0].around(ranks)))
 
     def _hurry(self, gang: Gang) -> None:
         """Members that fill a gap go first in their priority; after a crash within a batch, first of all."""
@@ -279,7 +300,7 @@ class Gangs:
             if not gaps.get(role):
                 continue
             gaps -= Counter({role: 1})
-            if job.queued and job.tier > HURRIED:
-                self._state.planner.remove(job)
+            if job.state is QUEUED and job.tier > HURRIED:
+                self._state.pending.remove(job)
                 job.tier = FIRST_OF_ALL if gang.recovering else HURRIED
-                self._state.planner.add(job)
+                self._state.pending.add(job)

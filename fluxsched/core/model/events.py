@@ -91,6 +91,7 @@ class Restore(_Event):
     start: float
     expiration: float
     devices: tuple[Device, ...] = ()
+    permanent: bool = False  # no plan may count on its end, as with the pod of a DaemonSet
 
 
 class Recall(_Event):
@@ -127,14 +128,14 @@ class Ending(_Event):
 
 
 class Reserve(_Event):
-    """Set aside `ranks`, or else any `count` nodes. With no `users` it is for maintenance."""
+    """Set aside `ranks`, or any `count` nodes. With both, `ranks` are the nodes that it begins with."""
 
     name: str
     start: float
     end: float
     ranks: BitMap | None = None
     count: int = 0
-    users: tuple[int, ...] = ()
+    users: tuple[int, ...] = ()  # none: it is for maintenance
     force: bool = False  # even over running jobs, which run on
 
 

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from msgspec import Struct
+
 
 class JobState(StrEnum):
     PARKED = "parked"  # it waits outside the queue, as a member of a gang does
@@ -37,3 +39,19 @@ TRANSITIONS: dict[JobState, frozenset[JobState]] = {
     STUCK: LEAVING,
 }
 """A cancel or a denial ends a parked job, and the last free a job in any state from RUNNING on."""
+
+
+class InvariantError(AssertionError):
+    """The core cannot be trusted any more. A restart recovers, since the job manager knows the truth."""
+
+
+class Stateful(Struct, gc=False, eq=False):
+    """A job, or what stands for a gang in the queue."""
+
+    id: int
+    state: JobState
+
+    def move(self, state: JobState) -> None:
+        if state not in TRANSITIONS[self.state]:
+            raise InvariantError(f"job {self.id} is {self.state}, and cannot become {state}")
+        self.state = state

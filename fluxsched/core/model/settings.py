@@ -21,6 +21,7 @@ class QueueSpec(Struct, frozen=True, array_like=True):
     exclusive: bool | None = None
     max_time_limit: float = 0.0  # also the limit of a job that gives none; 0: any
     aliases: tuple[str, ...] = ()  # other names that share its line, as Flux's virtual queues do
+    backfill_depth: int | None = None
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,3 +39,4 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     default_queue: str = ""  # for a job that names none; empty: the first of `queues`
     queues: tuple[QueueSpec, ...] = ()  # with none, a job may name any queue
     accounts: AccountSettings = AccountSettings()
+    backfill_depth: Annotated[int, Meta(ge=0)] = 0  # only so many of a queue's first jobs may start; 0: any

@@ -1,0 +1,7 @@
+"""The entries that wait, in order: each is a job, or a gang that has assembled.
+
+Entries of one shape form a class, and classes that can use the same nodes a pool. So a free looks at a few
+classes, however many jobs wait.
+
+It may import `matching`, `resources` and `model`.
+"""

@@ -3,93 +3,66 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import chain
-from math import inf
-from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from pyroaring import BitMap
 
 from fluxsched.core.matching.shape import Shape
+from fluxsched.core.pending.queue_entry import SortKey
 
-if TYPE_CHECKING:
-    from fluxsched.core.pending.pending_jobs import NodePool
-
-FOREVER = 1e13
-"""The duration of a job without a limit. It is finite so that plans can still put such jobs in a row."""
-
-# Tiers within a priority. An entry of the first tier goes ahead of every priority.
-FIRST_OF_ALL, HURRIED, URGENT, NORMAL = range(4)
-_ABOVE_ALL = 2**32
 _BLOCK = 256
 
 
-class QueueEntry(Struct, gc=False, eq=False):
-    """What the queue holds: one job, or a gang's members. Its key may change only outside the queue."""
+class NodePool:
+    """One named queue's classes that can use the same nodes. It lists those with jobs that are not aside."""
 
-    id: int
-    priority: int
-    submitted: float
-    duration: float
-    shape: Shape
-    tier: int = NORMAL
-    rank: float = 0.0
-    overdue_at: float = inf  # when it becomes urgent
-    queued: bool = False
+    __slots__ = ("by_size", "fronts", "queue", "ranks", "usable")
 
-    def key(self) -> "SortKey":
-        """Made anew each time: were it kept here, the cycle would need the garbage collector."""
-        priority = self.priority if self.tier else _ABOVE_ALL
-        return (-priority, self.tier, self.rank, self.submitted, self.id, self)
-
-    def __lt__(self, other: object) -> bool:
-        return False  # only a stale key and that of a job which came back with its id get this far
-
-
-SortKey = tuple[int, int, float, float, int, QueueEntry]
-WorkItem = tuple[Any, ...]
-"""A place in the planner's work list. Like a key, it ends in the entry."""
+    def __init__(self, ranks: BitMap, queue: str) -> None:
+        self.ranks = ranks
+        self.queue = queue
+        self.usable = ranks  # those that are up, as of the last check of any of its classes
+        self.fronts: list[SortKey] = []  # the first entry of each class
+        self.by_size: list[tuple[int, int, int, JobClass]] = []  # idle nodes, cores, a tie-break
 
 
 class JobClass:
     """Sorted keys in blocks, each with its shortest duration, so that no search scans the jobs."""
 
-    __slots__ = (
-        "_blocks",
-        "_lasts",
-        "_shortest",
-        "aside",
-        "blocked",
-        "first",
-        "pool",
-        "shape",
-        "size",
-        "work_item",
-    )
-
-    def __init__(self, shape: Shape, pool: "NodePool") -> None:
+    def __init__(self, shape: Shape, pool: NodePool) -> None:
         self.shape = shape
         self.pool = pool
         self.first: SortKey | None = None
         self.size = 0
         self.aside = False  # it cannot run on what is up
         self.blocked = False  # it did not fit, and nothing that it could use has come free since
-        self.work_item: WorkItem | None = None
+        self.work_item: object = None  # its turn to be tried; the planner skips any older one
         self._blocks: list[list[SortKey]] = []
         self._lasts: list[SortKey] = []  # of all blocks but the last
         self._shortest: list[float] = []
+        self._frozen: set[int] = set()
 
     def __iter__(self) -> Iterator[SortKey]:
         return chain.from_iterable(self._blocks)
 
-    def blocks(self) -> list[list[SortKey]]:
+    def freeze(self) -> list[list[SortKey]]:
+        """The keys as they are now, at the cost of one step a block: a block is copied before it changes."""
+        self._frozen = set(map(id, self._blocks))
         return self._blocks.copy()
 
+    def _thaw(self, at: int) -> None:
+        if id(block := self._blocks[at]) in self._frozen:
+            self._frozen.remove(id(block))
+            self._blocks[at] = block.copy()
+
     def add(self, key: SortKey) -> None:
-        duration = key[5].duration
+        duration = key.entry.duration
         self.size += 1
         if self.size == 1:
             self._blocks, self._shortest, self.first = [[key]], [duration], key
             return
         at = bisect_left(self._lasts, key)
+        if self._frozen:
+            self._thaw(at)
         block = self._blocks[at]
         if block[-1] < key:
             block.append(key)
@@ -110,6 +83,8 @@ class JobClass:
             self._blocks, self._shortest, self.first = [], [], None
             return
         at = bisect_left(self._lasts, key)
+        if self._frozen:
+            self._thaw(at)
         block = self._blocks[at]
         del block[bisect_left(block, key)]
         if not block:
@@ -117,8 +92,8 @@ class JobClass:
         else:
             if at < len(self._lasts):
                 self._lasts[at] = block[-1]
-            duration = key[5].duration
-            if duration == self._shortest[at] and block[0][5].duration != duration:
+            duration = key.entry.duration
+            if duration == self._shortest[at] and block[0].entry.duration != duration:
                 self._shortest[at] = _shortest_in(block)
         self.first = self._blocks[0][0]
 
@@ -127,7 +102,7 @@ class JobClass:
         for block, shortest in zip(self._blocks, self._shortest, strict=True):
             if shortest <= limit:
                 for key in block:
-                    if key[5].duration <= limit:
+                    if key.entry.duration <= limit:
                         return key
         return None
 
@@ -136,4 +111,4 @@ class JobClass:
 
 
 def _shortest_in(block: list[SortKey]) -> float:
-    return min([key[5].duration for key in block])
+    return min([key.entry.duration for key in block])

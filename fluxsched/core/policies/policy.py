@@ -1,69 +1,40 @@
-"""A policy's rule for who may start now. The plain rule is first come, first served."""
+"""What a policy decides. As it stands this is EASY backfill; each other policy overrides a part."""
 
-from collections.abc import Callable, Iterator, Mapping
 from math import inf
+from typing import Any
 
-from fluxsched.core.matching.matcher import Fit
-from fluxsched.core.matching.search import Budget
-from fluxsched.core.pending.job_class import QueueEntry, SortKey
-from fluxsched.core.pending.pending_jobs import NodePool, PendingJobs
-from fluxsched.core.timeline.timeline import Allocation, Timeline
-from fluxsched.core.timeline.witness import PlannedStart, Verdict, fit_now
+from fluxsched.core.model.orders import QueuedJob
+from fluxsched.core.pending.queue_entry import QueueEntry
 
 
 class Policy:
-    def __init__(self, timeline: Timeline, queue: PendingJobs) -> None:
-        self.timeline = timeline
-        self.queue = queue
-        self.planned_starts: dict[int, PlannedStart] = {}  # by entry id
-        self.wake_at = inf
-        self.foresee: Callable[[QueueEntry, NodePool], PlannedStart | None] | None = (
-            None  # a head's start by preemption
-        )
-        self.listens = False  # whether it wants `follow` and `moved`
-        self.settled = False  # whether it has itself dealt with every waiting entry
+    backfills = True  # a job may start ahead of an earlier one of its queue, if it delays no planned start
+    shortest_first = False  # jobs are tried for that by their time limits, and not in their order
+    priority_passes = False  # a job of higher priority goes ahead of older promises
+    learns = False  # it has an order of its own: `rank`, `age_limit` and `observe` are called
+    reserved_for = "a job ahead of it"  # as in "what is free is reserved for ..."
 
-    def admit(self, key: SortKey, pool: NodePool, leading: bool, now: float, budget: Budget) -> Verdict:
-        """`leading`: no job ahead can use any of its nodes. May raise OutOfSteps, to be asked again."""
-        entry = key[5]
-        if leading:
-            return fit_now(self.timeline, entry, pool, now)
-        reserved_for = entry.shape.reserved_for
-        if reserved_for is not None:
-            own = self.timeline.calendar.own(now, now + entry.duration, reserved_for)
-            return entry.shape.attempt(self.timeline.view, own & pool.usable) or inf
-        return 0.0
+    def depth(self, plan_depth: int, reservation_depth: int) -> int:
+        """How many of a queue's first jobs are promised a start, beside its heads. It gets both settings."""
+        return 0
 
-    def protected(
-        self, key: SortKey, pool: NodePool, now: float, lag: float = 0
-    ) -> list[PlannedStart] | None:
-        """What an entry must not delay if it preempts and starts `lag` late. None: it may not start."""
-        return [] if self.queue.leads(key, pool) else None
-
-    def reconcile(self, now: float, budget: Budget) -> Iterator[tuple[SortKey, Fit]]:
-        """The policy's own work ahead of the classes'. The caller starts each entry as it is given."""
-        return iter(())
-
-    def follow(self, allocation: Allocation, held: bool) -> None:
-        """Resources were held or released."""
-
-    def moved(self, entry: QueueEntry, joined: bool) -> None:
-        """An entry joined or left the queue."""
-
-    def disturb(self) -> None:
-        """Something that the plan counted on is gone: a node, or the end of a job."""
-
-    def forget(self) -> None:
-        """Drop what is kept for each pool."""
-
-    def idle(self) -> bool:
-        """Whether `reconcile` has nothing to do."""
+    def protects(self, head: QueueEntry, entry: QueueEntry) -> bool:
+        """Whether a later entry must keep from delaying a head of this policy's queue."""
         return True
 
-    def promises(self) -> dict[int, PlannedStart]:
-        return self.planned_starts
+    def rank(self, job: QueuedJob) -> float:
+        """The job's place within its priority, fixed at submission: lower goes first. It only reads."""
+        return 0.0
 
-    def adopt(self, planned_starts: Mapping[int, PlannedStart]) -> None:
-        """Take over the reservations of another planner that had the same entries."""
-        self.planned_starts = dict(planned_starts)
-        self.listens = self.listens or bool(planned_starts)
+    def age_limit(self, job: QueuedJob) -> float:
+        """Seconds after its submission at which the job is overdue, and goes first in its priority."""
+        return inf
+
+    def observe(self, job: QueuedJob, start: float, now: float) -> None:
+        """The job has ended."""
+
+    def state(self) -> Any:
+        """What it has learned, as plain JSON data."""
+
+    def restore(self, state: Any) -> None:
+        """Take over what `state` gave, perhaps in an earlier release."""

@@ -10,6 +10,8 @@ import math
 from typing import Any
 
 from fluxsched.core.model.orders import QueuedJob
+from fluxsched.core.pending.queue_entry import URGENT, QueueEntry
+from fluxsched.core.policies.policy import Policy
 
 _DAY = 86400.0
 _LEAST_PATIENCE = 4 * 3600.0  # patience is the age limit of the narrowest job
@@ -23,18 +25,20 @@ _ANY_LIMIT = 0.0
 _MOST_HABITS = 8192
 
 
-class Swift:
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        """`state` is what `state()` gave."""
-        self._widest: list[int] = list(state["widest"]) if state else [1, 1, 1]  # nodes, cores, GPUs
-        self._clock: float = state["clock"] if state else 0.0  # the latest submission
-        self._longest_wait: float = state["longest_wait"] if state else 0.0
-        # By user and time limit, least recent first: the logarithm of the share of the limit that is used.
-        self._habits: dict[tuple[int, float], float] = {
-            (user, limit): used for user, limit, used in (state["habits"] if state else ())
-        }
+class Swift(Policy):
+    learns = True
 
-    def __call__(self, job: QueuedJob) -> float:
+    def __init__(self) -> None:
+        self._widest = [1, 1, 1]  # nodes, cores, GPUs
+        self._clock = 0.0  # the latest submission
+        self._longest_wait = 0.0
+        # By user and time limit, least recent first: the logarithm of the share of the limit that is used.
+        self._habits: dict[tuple[int, float], float] = {}
+
+    def protects(self, head: QueueEntry, entry: QueueEntry) -> bool:
+        return head.tier <= URGENT or head.priority > entry.priority
+
+    def rank(self, job: QueuedJob) -> float:
         """The job's rank within its priority, fixed at submission: lower goes first.
 
         It is the logarithm of width times time limit times predicted run time.
@@ -58,8 +62,9 @@ class Swift:
         patience = min(_LEAST_PATIENCE + self._longest_wait, _MOST_PATIENCE)
         return patience * (1 - width * (1 - _WIDEST_SHARE))
 
-    def observe(self, job: QueuedJob, ran: float) -> None:
-        """The job has ended after running this long. It counts as much as all of the user's earlier ones."""
+    def observe(self, job: QueuedJob, start: float, now: float) -> None:
+        """The job counts as much as all of the user's earlier ones."""
+        ran = now - start
         self._longest_wait = max(self._longest_wait, self._clock - job.submitted - ran)
         habits, limit = self._habits, _limit(job)
         used = math.log(max(ran, _SHORTEST) / limit)
@@ -75,6 +80,11 @@ class Swift:
             "longest_wait": self._longest_wait,
             "habits": [[*key, used] for key, used in self._habits.items()],
         }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._widest, self._clock = list(state["widest"]), state["clock"]
+        self._longest_wait = state["longest_wait"]
+        self._habits = {(user, limit): used for user, limit, used in state["habits"]}
 
 
 def _limit(job: QueuedJob) -> float:

@@ -9,19 +9,23 @@ from pyroaring import BitMap
 
 from fluxsched.core.gangs.gang import Gang, GangEntry, GangKey
 from fluxsched.core.gangs.gangs import Gangs
-from fluxsched.core.jobs.state import RunningJob, SchedulerState
+from fluxsched.core.jobs.holdings import Holdings
+from fluxsched.core.jobs.job import RunningJob
+from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
+from fluxsched.core.model.job_state import HIBERNATING, PAUSED, PAUSING, RESUMING, RUNNING
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import QueueEntry
+from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.core.preemption.victims import Trial, Victim, choose, cost_of, prune
 from fluxsched.core.resources.free_index import FreeIndex
 
 _CORES_PER_GPU = 16  # in weighing lost work
+_AT_WORK = (RUNNING, PAUSING, PAUSED)
 
 
 class Preemptible(Struct, gc=False):
-    running_job: RunningJob
+    job: RunningJob
     preemptible_at: float
     cores: int
     gpus: int
@@ -30,55 +34,73 @@ class Preemptible(Struct, gc=False):
 
 
 class Candidates:
-    def __init__(self, state: SchedulerState, gangs: Gangs, pauses: Pauses) -> None:
-        self._state, self._gangs, self._pauses = state, gangs, pauses
+    def __init__(self, state: SchedulerState, holdings: Holdings, gangs: Gangs, pauses: Pauses) -> None:
+        self._state, self._holdings, self._gangs, self._pauses = state, holdings, gangs, pauses
+        self._jobs = state.jobs
         self.all: dict[int, Preemptible] = {}
-        self._totals: dict[int, tuple[int, int]] = {}  # cores and GPUs, by priority
+        self._totals: dict[int, tuple[int, int, int]] = {}  # jobs, cores and GPUs, by priority
         self._pausable = 0
 
-    def add(self, running_job: RunningJob) -> float:
+    def add(self, job: RunningJob) -> float:
         """Returns when the job may first be preempted."""
-        ask = running_job.ask
+        ask = job.ask
         if not ask or not ask.preemption or ask.preemption.after is None:
             return inf
-        _, cores, gpus = self._state.cluster.totals(running_job.placement)
+        _, cores, gpus = self._state.cluster.totals(job.placement)
         pausable = ask.preemption.mode == "pause" and not ask.nested
-        gang = (running_job.user, ask.gang.name) if ask.gang else None
-        preemptible_at = running_job.start + ask.preemption.after
-        self.all[running_job.id] = Preemptible(running_job, preemptible_at, cores, gpus, pausable, gang)
-        self._count(self.all[running_job.id], 1)
-        return preemptible_at
+        each = self.all[job.id] = Preemptible(
+            job, job.start + ask.preemption.after, cores, gpus, pausable, job.gang
+        )
+        self._count(each, 1)
+        return each.preemptible_at
 
     def drop(self, job: int) -> None:
         if each := self.all.pop(job, None):
             self._count(each, -1)
 
+    def prioritize(self, job: RunningJob, priority: int) -> None:
+        if each := self.all.get(job.id):
+            self._count(each, -1)
+        job.priority = priority
+        if each:
+            self._count(each, 1)
+
     def _count(self, each: Preemptible, sign: int) -> None:
-        cores, gpus = self._totals.pop(each.running_job.priority, (0, 0))
-        if cores := cores + sign * each.cores:
-            self._totals[each.running_job.priority] = (cores, gpus + sign * each.gpus)
+        jobs, cores, gpus = self._totals.pop(each.job.priority, (0, 0, 0))
+        if jobs + sign:
+            self._totals[each.job.priority] = (
+                jobs + sign,
+                cores + sign * each.cores,
+                gpus + sign * each.gpus,
+            )
         self._pausable += sign * each.pausable
+
+    def _highest_victim(self, entry: QueueEntry) -> float:
+        """The highest priority that gives way to an entry."""
+        settings = self._state.settings
+        return entry.priority - settings.preemption_gap if entry.preempts and settings.preemption else -inf
+
+    def may_preempt(self, entry: QueueEntry, job: RunningJob) -> bool:
+        return job.priority <= self._highest_victim(entry)
+
+    @property
+    def threshold(self) -> float:
+        """Only a priority above this can gain by preemption. A job paused by hand lends to anyone."""
+        if any(job.by_hand for job in self._jobs.stopped.values()):
+            return -inf
+        settings = self._state.settings
+        return min(self._totals, default=inf) + settings.preemption_gap - 1 if settings.preemption else inf
 
     def could_make_room(self, entry: QueueEntry, nodes: BitMap) -> bool:
         """By counts alone, which spares most searches that would fail."""
-        if self._pauses.paused or self._pauses.leaving:
+        if self._jobs.stopped or self._jobs.leaving:
             return True
         _, cores, gpus = self._state.timeline.view.most(nodes)
-        lower = [totals for priority, totals in self._totals.items() if priority < entry.priority]
-        size = entry.shape.size
-        return (
-            cores + sum(each[0] for each in lower) >= size.cores
-            and gpus + sum(each[1] for each in lower) >= size.gpus
-        )
-
-    @property
-    def lowest_priority(self) -> float:
-        """A job that was paused by hand lends to anyone."""
-        return (
-            -1
-            if any(each.by_hand for each in self._pauses.paused.values())
-            else min(self._totals, default=inf)
-        )
+        highest = self._highest_victim(entry)
+        for priority, (_, more_cores, more_gpus) in self._totals.items():
+            if priority <= highest:
+                cores, gpus = cores + more_cores, gpus + more_gpus
+        return cores >= entry.shape.size.cores and gpus >= entry.shape.size.gpus
 
     def find(
         self, entry: QueueEntry, view: FreeIndex, allowed: BitMap, barred: Placement
@@ -88,44 +110,37 @@ class Candidates:
         `barred` is what others have been promised of the running jobs' resources.
         """
         now = self._state.now
-        victims = self.ripe(entry, allowed, now)
+        victims = self.preemptible(entry, allowed, now)
         if all(victim.firm for victim in victims):
             return self._among(victims, entry, view, allowed, barred)
         found = self._among(victims, entry, view.copy(), allowed, barred)
         if found and not any(victim.firm for victim in found[0]):
             return found
         # Any members may be the ones above a minimum. The youngest did not do, so see which would.
-        loose = self._among(self.ripe(entry, allowed, now, None), entry, view.copy(), allowed, barred)
+        loose = self._among(self.preemptible(entry, allowed, now, None), entry, view.copy(), allowed, barred)
         if loose is None:
             return found
         useful = {victim.jobs[0].id for victim in loose[0]}
-        other = self._among(self.ripe(entry, allowed, now, useful), entry, view, allowed, barred)
+        other = self._among(self.preemptible(entry, allowed, now, useful), entry, view, allowed, barred)
         return other if other and (not found or cost_of(other[0]) < cost_of(found[0])) else found
 
     def _among(
         self, victims: list[Victim], entry: QueueEntry, view: FreeIndex, allowed: BitMap, barred: Placement
     ) -> tuple[list[Victim], Fit] | None:
-        state, cluster, pauses = self._state, self._state.cluster, self._pauses
+        state, cluster = self._state, self._state.cluster
         trial = Trial(entry.shape, view, allowed)
-        may_borrow = not (isinstance(entry, GangEntry) and entry.terms and entry.terms.floor)
+        may_borrow = not (isinstance(entry, GangEntry) and entry.terms.floor)
         if not may_borrow:
-            loans = cluster.join(loan for loans in state.borrowed.values() for loan in loans.values())
+            loans = cluster.join(loan for loans in state.loans.values() for loan in loans.values())
             barred = cluster.cover(barred, loans)
-        for job in pauses.leaving | pauses.freeing:
-            running_job = state.running[job]
-            comes_back = job in pauses.leaving and pauses.leaving[job].deadline < inf
-            if running_job.priority < entry.priority or not comes_back:
-                trial.evict(self._victim((running_job,), False, barred))
+        for job in (self._jobs.leaving | self._jobs.ending).values():
+            if job.state is not HIBERNATING or self.may_preempt(entry, job):  # or else it comes back
+                trial.evict(self._victim((job,), False, barred))
         lending = []
-        for job, paused in pauses.paused.items() if may_borrow else ():
-            running_job = state.running[job]
-            if (
-                paused.state != "resuming"
-                and (paused.by_hand or running_job.priority < entry.priority)
-                and job not in state.borrowed
-                and job not in pauses.freeing
-            ):
-                lending.append(self._victim((running_job,), True, barred))
+        for job in self._jobs.stopped.values() if may_borrow else ():
+            lends = job.by_hand or self.may_preempt(entry, job)
+            if lends and job.state is not RESUMING and job.id not in state.loans:
+                lending.append(self._victim((job,), True, barred))
                 trial.evict(lending[-1])
         if may_borrow and (self._pausable or lending):
             gentle = [self._gently(victim, barred) for victim in victims if not self._is_paused(victim)]
@@ -163,42 +178,37 @@ class Candidates:
             trial.evict(victim)
         return prune(trial, siblings + [victim for victim in chosen if victim not in siblings])
 
-    def gangs_allow(self, jobs: list[RunningJob], priority: int, time: float) -> bool:
+    def gangs_allow(self, victims: list[RunningJob], entry: QueueEntry, time: float) -> bool:
         """Whether these could go at a later time, when some of their siblings will have ended."""
-        gone = {running_job.id for running_job in jobs} | self._pauses.leaving.keys()
-        gangs = {gang.key: gang for running_job in jobs if (gang := self._gangs.of(running_job))}
-        for gang in gangs.values():
+        gone = {job.id for job in victims} | self._jobs.leaving.keys()
+        for gang in {job.gang: self._gangs.all[job.gang] for job in victims if job.gang}.values():
+            members = gang.running.values()
             staying = [
-                each
-                for job, each in gang.running.items()
-                if job not in gone and self._state.planned_end(each) > time
+                job for job in members if job.id not in gone and self._holdings.planned_end(job) > time
             ]
-            terms = (self.all.get(each.id) for each in staying)
+            terms = (self.all.get(job.id) for job in staying)
             if not gang.suffices(staying) and not all(
-                each and each.preemptible_at <= time and each.running_job.priority < priority
-                for each in terms
+                each and each.preemptible_at <= time and self.may_preempt(entry, each.job) for each in terms
             ):
                 return False
         return True
 
     def _is_paused(self, victim: Victim) -> bool:
-        return any(running_job.id in self._pauses.paused for running_job in victim.jobs)
+        return any(job.id in self._jobs.stopped for job in victim.jobs)
 
     def _victim(
         self, jobs: tuple[RunningJob, ...], lends: bool, barred: Placement, firm: int = 0, lost: float = 0
     ) -> Victim:
         state, cluster = self._state, self._state.cluster
         offers = (
-            self._pauses.lendable(running_job)
-            if lends
-            else cluster.minus(running_job.placement, state.lent(running_job.id))
-            for running_job in jobs
+            self._pauses.lendable(job) if lends else cluster.minus(job.placement, state.loans.lent(job.id))
+            for job in jobs
         )
         return Victim(jobs, cluster.minus(cluster.join(offers), barred), firm, lost, lends)
 
     def _trimmed(self, victims: list[Victim], barred: Placement) -> list[Victim]:
-        """`ripe` offers whole placements, which is right unless something is lent or promised."""
-        if not barred and not self._state.borrowed:
+        """`preemptible` offers whole placements, which is right unless something is lent or promised."""
+        if not barred and not self._state.loans:
             return victims
         return [
             each if each.lends else self._victim(each.jobs, False, barred, each.firm, each.lost)
@@ -207,67 +217,54 @@ class Candidates:
 
     def _gently(self, victim: Victim, barred: Placement) -> Victim:
         """The same jobs paused, if they all can be. Lent cores are never lent again."""
-        if all(self.all[each.id].pausable and each.id not in self._state.borrowed for each in victim.jobs):
+        if all(self.all[each.id].pausable and each.id not in self._state.loans for each in victim.jobs):
             return self._victim(victim.jobs, True, barred, victim.firm)
         return victim
 
-    def ripe(
+    def preemptible(
         self, entry: QueueEntry, allowed: BitMap, time: float, first: Container[int] | None = ()
     ) -> list[Victim]:
         """Members in `first` count as above their gang's minimum before the youngest do. None: all."""
-        pauses = self._pauses
-        everywhere = len(allowed) == len(self._state.cluster.ranks)
-        busy = pauses.leaving.keys() | {
-            job for job, each in pauses.paused.items() if each.state == "resuming"
-        }
+        everywhere, highest = len(allowed) == len(self._state.cluster.ranks), self._highest_victim(entry)
         victims = []
         members: dict[GangKey, dict[int, float]] = {}
-        for job, each in self.all.items():
-            running_job = each.running_job
-            if (
-                running_job.priority >= entry.priority
-                or each.preemptible_at > time
-                or running_job.ending
-                or job in busy
-            ):
+        for each in self.all.values():
+            job = each.job
+            if job.priority > highest or each.preemptible_at > time or job.state not in _AT_WORK:
                 continue
-            lost = (time - running_job.start) * (each.cores + _CORES_PER_GPU * each.gpus)
+            lost = (time - job.start) * (each.cores + _CORES_PER_GPU * each.gpus)
             if each.gang:
-                members.setdefault(each.gang, {})[job] = lost
-            elif everywhere or running_job.placement.touches(allowed):
-                victims.append(Victim((running_job,), running_job.placement, 1, lost))
+                members.setdefault(each.gang, {})[job.id] = lost
+            elif everywhere or job.placement.touches(allowed):
+                victims.append(Victim((job,), job.placement, 1, lost))
         nominee = entry.gang if isinstance(entry, GangEntry) else None
-        for key, ripe in members.items():
+        for key, lost_by in members.items():
             if key != nominee and entry.id not in self._gangs.all[key].waiting:
-                victims += self._of_gang(self._gangs.all[key], ripe, allowed, first)
+                victims += self._of_gang(self._gangs.all[key], lost_by, allowed, first)
         return victims
 
     def _of_gang(
-        self, gang: Gang, ripe: dict[int, float], allowed: BitMap, first: Container[int] | None
+        self, gang: Gang, lost_by: dict[int, float], allowed: BitMap, first: Container[int] | None
     ) -> list[Victim]:
         """Members above the minimum one by one, and the minimum as one, if all of the gang may go."""
-        staying = {
-            job: each
-            for job, each in gang.running.items()
-            if job not in self._pauses.leaving and not each.ending
-        }
+        staying = {job.id: job for job in gang.running.values() if job.state in (*_AT_WORK, RESUMING)}
         by_role = Counter(each.ask.role for each in staying.values() if each.ask)
         by_role.subtract({role.name: role.min for role in gang.terms.roles})
-        everyone = len(ripe) == len(staying)
+        everyone = len(lost_by) == len(staying)
         victims = []
-        useful = [job for job in ripe if staying[job].placement.touches(allowed)]
+        useful = [job for job in lost_by if staying[job].placement.touches(allowed)]
         surplus, step = len(staying) - gang.terms.min, 0 if first is None else 1
-        for job in sorted(useful, key=lambda job: (job not in (first or ()), ripe[job], -job)):
-            running_job = staying[job]
-            assert running_job.ask
-            if surplus > 0 and by_role[running_job.ask.role] > 0:
+        for job in sorted(useful, key=lambda job: (job not in (first or ()), lost_by[job], -job)):
+            member = staying[job]
+            assert member.ask
+            if surplus > 0 and by_role[member.ask.role] > 0:
                 surplus -= step
-                by_role[running_job.ask.role] -= step
-                victims.append(Victim((staying.pop(job),), running_job.placement, 0, ripe[job]))
+                by_role[member.ask.role] -= step
+                victims.append(Victim((staying.pop(job),), member.placement, 0, lost_by[job]))
         if everyone and useful and staying:
             offer = self._state.cluster.join(each.placement for each in staying.values())
             victims.append(
-                Victim(tuple(staying.values()), offer, len(staying), sum(ripe[job] for job in staying))
+                Victim(tuple(staying.values()), offer, len(staying), sum(lost_by[job] for job in staying))
             )
         return victims
 

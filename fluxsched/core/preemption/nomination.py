@@ -2,10 +2,12 @@
 
 from msgspec import Struct
 
+from fluxsched.core.jobs.job_table import JobTable
 from fluxsched.core.matching.matcher import Fit
+from fluxsched.core.model.allocation import NOMINATION, Owner
+from fluxsched.core.model.job_state import HIBERNATING
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import FOREVER, QueueEntry
-from fluxsched.core.preemption.pauses import Pauses
+from fluxsched.core.pending.queue_entry import QueueEntry
 
 
 class Nomination(Struct):
@@ -15,12 +17,12 @@ class Nomination(Struct):
     victims: list[int]
     since: float
 
-    def due(self, pauses: Pauses) -> float:
+    @property
+    def owner(self) -> Owner:
+        """Of the part of its room that has come free."""
+        return Owner(NOMINATION, self.entry.id)
+
+    def due(self, jobs: JobTable) -> float:
         """When its victims should have gone."""
-        deadlines = [pauses.leaving[job].deadline for job in self.victims if job in pauses.leaving]
-        return max([self.since, *(deadline for deadline in deadlines if deadline < FOREVER)])
-
-
-def holder_of(entry: int) -> int:
-    """The id under which a nomination's room is held."""
-    return -2 * entry - 1
+        leaving = filter(None, map(jobs.leaving.get, self.victims))
+        return max([self.since, *(job.deadline for job in leaving if job.state is HIBERNATING)])

@@ -1,208 +1,195 @@
-"""Jobs that have been told to give way: paused ones, which lend their cores, and those that are leaving.
+"""Tells jobs to pause, resume, hibernate or end, and follows them until they have.
 
 Each step is stored before its signal is sent, and a restart signals again, so no job stays stopped for ever.
 """
 
 from collections.abc import Callable
-from math import inf
-from typing import Any, Literal
+from itertools import chain
+from math import inf, nextafter
+from typing import Any
 
-from msgspec import Struct
-
-from fluxsched.core.jobs.state import RunningJob, SchedulerState
-from fluxsched.core.model.decisions import Continue, Evict, Hibernate, Refused, Remember, Stop
+from fluxsched.core.jobs.holdings import Holdings
+from fluxsched.core.jobs.job import RunningJob
+from fluxsched.core.jobs.state import SchedulerState
+from fluxsched.core.model.changes import Moved
+from fluxsched.core.model.decisions import Continue, Evict, Hibernate, Refused, Stop
 from fluxsched.core.model.events import Signalled
-from fluxsched.core.model.placement import NO_RANKS, Placement
-
-
-class Paused(Struct, array_like=True):
-    state: Literal["pausing", "paused", "resuming"]
-    deadline: float  # for the job manager's answer
-    note: str  # why; empty for a pause by hand
-    by_hand: bool = False
-
-
-class Leaving(Struct, array_like=True):
-    note: str
-    deadline: float = inf  # the end of a hibernating job's grace time
-
-
-def _party(running_job: RunningJob) -> object:
-    """What jobs that resume together have in common."""
-    gang = running_job.ask and running_job.ask.gang
-    return (running_job.user, gang.name) if gang else running_job.id
+from fluxsched.core.model.job_state import (
+    ENDING,
+    EVICTED,
+    HIBERNATING,
+    LEAVING,
+    PAUSED,
+    PAUSING,
+    RESUMING,
+    RUNNING,
+    STOPPED,
+    STUCK,
+    JobState,
+)
+from fluxsched.core.model.placement import Placement
+from fluxsched.core.timeline.calendar import Reservation
+from fluxsched.formats.errors import quoted
 
 
 class Pauses:
-    def __init__(self, state: SchedulerState, failed: Callable[[RunningJob], None]) -> None:
-        self._state, self._failed = state, failed
-        self.paused: dict[int, Paused] = {}
-        self.leaving: dict[int, Leaving] = {}
-        self.freeing: dict[int, float] = {}  # jobs that end by themselves, node by node: by when
+    def __init__(
+        self, state: SchedulerState, holdings: Holdings, failed: Callable[[RunningJob], None]
+    ) -> None:
+        self._state, self._holdings, self._failed = state, holdings, failed
+        self._jobs, self._loans, self._outbox = state.jobs, state.loans, state.outbox
+
+    def _watched(self) -> list[RunningJob]:
+        jobs = self._jobs
+        return list(chain(jobs.stopped.values(), jobs.leaving.values(), jobs.ending.values()))
 
     @property
     def wake_at(self) -> float:
-        deadlines = [each.deadline for each in self.paused.values()] + [
-            each.deadline for each in self.leaving.values()
-        ]
-        return min([*deadlines, *self.freeing.values()], default=inf)
+        return min([job.deadline for job in self._watched()], default=inf)
 
-    def state(self, job: int) -> Literal["running", "pausing", "paused", "resuming"]:
-        if job in self.paused:
-            return self.paused[job].state
-        return "pausing" if job in self.leaving and self.leaving[job].deadline < inf else "running"
-
-    def lendable(self, running_job: RunningJob) -> Placement:
+    def lendable(self, job: RunningJob) -> Placement:
         """The cores of a job that are not lent yet. It keeps its GPUs and the memory that it asked for."""
-        cluster, placement = self._state.cluster, running_job.placement
-        shares = {rank: (share[0], 0, 0) for rank, share in placement.shares.items()}
-        uses_memory = not running_job.ask or self._state.shapes.get(running_job.ask.request).size.memory
-        whole = NO_RANKS
-        for node_type in cluster.node_types:
-            ranks = placement.whole & node_type.ranks
-            if node_type.gpus or (node_type.memory and uses_memory):
-                shares.update(
-                    dict.fromkeys(ranks, (node_type.full[0], 0, 0 if uses_memory else node_type.memory))
-                )
-            else:
-                whole = whole | ranks
-        return cluster.minus(Placement(whole, shares), self._state.lent(running_job.id))
+        cluster = self._state.cluster
+        keeps_memory = not job.ask or bool(self._state.shape(job.ask).size.memory)
+        return cluster.minus(cluster.lendable(job.placement, keeps_memory), self._loans.lent(job.id))
 
-    def _signal(
-        self, job: int, step: Literal["pausing", "resuming"], note: str, by_hand: bool = False
-    ) -> None:
-        state = self._state
-        self.paused[job] = Paused(step, state.now + state.settings.pause_timeout, note, by_hand)
-        state.out.append(Remember(f"pause/{job}", {"note": note, "by_hand": by_hand}))
-        state.out.append(Stop(job) if step == "pausing" else Continue(job))
+    def _remember(self, job: RunningJob) -> None:
+        self._outbox.remember(f"pause/{job.id}", {"note": job.note, "by_hand": job.by_hand})
 
-    def _unpause(self, job: int) -> None:
-        if self.paused.pop(job, None):
-            self._state.out.append(Remember(f"pause/{job}", None))
+    def _signal(self, job: RunningJob, step: JobState, note: str, by_hand: bool = False) -> None:
+        job.note, job.by_hand = note, by_hand
+        self._jobs.move(job, step, self._state.now + self._state.settings.pause_timeout)
+        self._remember(job)
+        self._outbox.append(Stop(job.id) if step is PAUSING else Continue(job.id))
 
-    def pause(self, job: int, note: str) -> None:
-        if job not in self.paused:
-            self._signal(job, "pausing", note)
+    def pause(self, job: RunningJob, note: str) -> None:
+        if job.state is RUNNING:
+            self._signal(job, PAUSING, note)
 
-    def pause_by_hand(self, job: int) -> None:
-        running_job = self._state.running.get(job)
-        if running_job is None or job in self.leaving or running_job.ending:
-            raise Refused(f"job {job} is not running, so it cannot be paused")
-        if running_job.ask and running_job.ask.nested:
-            raise Refused(f"job {job} is a Flux instance of its own, whose jobs a signal would not stop")
-        paused = self.paused.get(job)
-        if paused is None or paused.state == "resuming":
-            self._signal(job, "pausing", "", by_hand=True)
+    def pause_by_hand(self, job_id: int) -> None:
+        job = self._jobs.running.get(job_id)
+        if job is None or job.state not in (RUNNING, *STOPPED):
+            raise Refused(f"job {job_id} is not running, so it cannot be paused")
+        if job.ask and job.ask.nested:
+            raise Refused(f"job {job_id} is a Flux instance of its own, whose jobs a signal would not stop")
+        if job.state in (RUNNING, RESUMING):
+            self._signal(job, PAUSING, "", by_hand=True)
         else:
             self._set_by_hand(job, True)
 
-    def resume_by_hand(self, job: int) -> None:
-        if job not in self.paused:
-            raise Refused(f"job {job} is not paused")
+    def resume_by_hand(self, job_id: int) -> None:
+        if (job := self._jobs.stopped.get(job_id)) is None:
+            raise Refused(f"job {job_id} is not paused")
+        if window := self._window_on(job):
+            raise Refused(f"job {job_id} cannot resume during the reservation {quoted(window.name)}")
         self._set_by_hand(job, False)
 
-    def _set_by_hand(self, job: int, by_hand: bool) -> None:
-        self.paused[job].by_hand = by_hand
-        self._state.out.append(Remember(f"pause/{job}", {"note": self.paused[job].note, "by_hand": by_hand}))
+    def _set_by_hand(self, job: RunningJob, by_hand: bool) -> None:
+        job.by_hand = by_hand
+        self._remember(job)
+        self._state.changes.announce(Moved(job.id))
 
-    def evict(self, running_job: RunningJob, note: str, may_hibernate: bool = True) -> None:
-        state, job = self._state, running_job.id
-        terms = running_job.ask.preemption if running_job.ask else None
-        hibernates = may_hibernate and terms and terms.mode == "hibernate"
-        self.leaving[job] = Leaving(note, state.now + terms.grace if terms and hibernates else inf)
-        state.out.append(Remember(f"leave/{job}", {"note": note, "hibernates": bool(hibernates)}))
-        if job in self.paused:
-            state.out.append(Continue(job))  # a stopped job cannot act on the signal that ends it
-        state.out.append(
-            Hibernate(job, terms.signal, terms.grace, note) if terms and hibernates else Evict(job, note)
+    def _window_on(self, job: RunningJob) -> Reservation | None:
+        now = self._state.now
+        barring = self._state.timeline.calendar.barring(now, nextafter(now, inf), job.user)
+        return next((each for each in barring if job.placement.ranks.intersect(each.ranks)), None)
+
+    def evict(self, job: RunningJob, note: str, may_hibernate: bool = True) -> None:
+        now, stopped = self._state.now, job.state in STOPPED
+        terms = job.ask.preemption if job.ask and may_hibernate else None
+        saves = terms if terms and terms.mode == "hibernate" else None
+        job.note, job.by_hand = note, False
+        self._jobs.move(job, HIBERNATING if saves else EVICTED, now + saves.grace if saves else inf)
+        self._outbox.remember(f"leave/{job.id}", {"note": note, "hibernates": bool(saves)})
+        if stopped:
+            self._outbox.append(Continue(job.id))  # a stopped job cannot act on the signal that ends it
+        self._outbox.append(
+            Hibernate(job.id, saves.signal, saves.grace, note) if saves else Evict(job.id, note)
         )
-        self._unpause(job)
-        soon = state.now + (terms.grace if terms and hibernates else 0) + state.settings.overdue_grace
-        if (allocation := state.timeline.allocations.get(job)) and soon < allocation[0]:
-            state.rebook(running_job, soon)
+        if stopped:
+            self._outbox.forget(f"pause/{job.id}")
+        self._holdings.expect_by(
+            job, now + (saves.grace if saves else 0) + self._state.settings.overdue_grace
+        )
 
     def signalled(self, event: Signalled) -> None:
-        paused = self.paused.get(event.id)
-        if paused is None or paused.state != ("pausing" if event.stop else "resuming"):
+        job = self._jobs.stopped.get(event.id)
+        if job is None or job.state is not (PAUSING if event.stop else RESUMING):
             return
-        if not event.ok:
-            if event.stop:
-                self._give_up(event.id, paused)
+        if event.ok and event.stop:
+            self._jobs.move(job, PAUSED)
+        elif event.ok:
+            job.note, job.by_hand = "", False
+            self._jobs.move(job, RUNNING)
+            self._outbox.forget(f"pause/{job.id}")
         elif event.stop:
-            paused.state, paused.deadline = "paused", inf
-        else:
-            self._unpause(event.id)
+            self._give_up(job)
 
-    def _give_up(self, job: int, paused: Paused) -> None:
-        if paused.note or self._state.lent(job):
-            note = f"{paused.note or 'its cores are lent'}, and could not be paused"
-            self.evict(self._state.running[job], note, may_hibernate=False)
-            self._failed(self._state.running[job])
+    def _give_up(self, job: RunningJob) -> None:
+        if job.note or self._loans.borrowers(job.id):
+            self.evict(
+                job, f"{job.note or 'its cores are lent'}, and could not be paused", may_hibernate=False
+            )
+            self._failed(job)
         else:
-            self._signal(job, "resuming", "")
+            self._signal(job, RESUMING, "")
 
-    def ended(self, job: int) -> None:
-        self._unpause(job)
-        self.freeing.pop(job, None)
-        if self.leaving.pop(job, None):
-            self._state.out.append(Remember(f"leave/{job}", None))
+    def ended(self, job: RunningJob) -> None:
+        if job.state in STOPPED or job.state in LEAVING:
+            self._outbox.forget(f"{'pause' if job.state in STOPPED else 'leave'}/{job.id}")
 
     def check_deadlines(self) -> None:
-        state = self._state
-        for job, paused in list(self.paused.items()):
-            if job not in self.paused:
-                continue  # it went with a member of its gang
-            if paused.deadline <= state.now and paused.state == "pausing":
-                self._give_up(job, paused)
-            elif paused.deadline <= state.now:
-                self._signal(job, "resuming", paused.note)
-        for job, leaving in self.leaving.items():
-            if leaving.deadline <= state.now:
-                leaving.deadline = inf
-                note = f"{leaving.note}: it was told to hibernate, and the job manager cannot requeue it"
-                state.out.append(Evict(job, note))
+        for job in self._watched():
+            if job.deadline > self._state.now:
+                continue
+            if job.state is PAUSING:
+                self._give_up(job)
+            elif job.state is RESUMING:
+                self._signal(job, RESUMING, job.note)
+            elif job.state is ENDING:
+                self._jobs.move(job, STUCK)
+            else:
+                self._jobs.move(job, EVICTED)
+                note = f"{job.note}: it was told to hibernate, and the job manager cannot requeue it"
+                self._outbox.append(Evict(job.id, note))
 
     def _may_still_run(self, lender: int) -> bool:
         """It has been told to stop, as after a restart, or to go, and has not yet done so."""
-        return lender in self.leaving or self.state(lender) == "pausing"
+        return self._jobs.running[lender].state in (PAUSING, *LEAVING)
 
     def resume(self, wanted: Placement) -> None:
         """Continue each job whose cores are all back and not `wanted` by a nomination; a gang together."""
-        state = self._state
-        lenders = {lender for loans in state.borrowed.values() for lender in loans}
-        parties: dict[object, list[int]] = {}
-        for job, paused in self.paused.items():
-            if paused.state != "resuming" and not paused.by_hand:
-                parties.setdefault(_party(state.running[job]), []).append(job)
-        for jobs in parties.values():
+        lenders = {lender for loans in self._loans.values() for lender in loans}
+        parties: dict[object, list[RunningJob]] = {}
+        for job in self._jobs.stopped.values():
+            if job.state is not RESUMING and not job.by_hand:
+                parties.setdefault(job.gang or job.id, []).append(job)
+        for party in parties.values():
             if not any(
-                job in lenders
-                or any(map(self._may_still_run, state.borrowed.get(job, ())))
-                or state.cluster.common(self.lendable(state.running[job]), wanted)
-                for job in jobs
+                job.id in lenders
+                or any(map(self._may_still_run, self._loans.get(job.id, ())))
+                or (wanted and self._state.cluster.common(self.lendable(job), wanted))
+                or self._window_on(job)
+                for job in party
             ):
-                for job in jobs:
-                    self._signal(job, "resuming", self.paused[job].note)
+                for job in party:
+                    self._signal(job, RESUMING, job.note)
 
     def recall(self, notes: dict[str, Any]) -> None:
         """Takes the notes of running jobs out of `notes`."""
-        state = self._state
+        running = self._jobs.running
         sharing = {
-            _party(state.running[job])
-            for borrower, loans in state.borrowed.items()
-            for job in (borrower, *loans)
+            running[job].gang or job for borrower, loans in self._loans.items() for job in (borrower, *loans)
         }
-        for key in sorted(notes):
+        for key in sorted(notes):  # each "leave" comes before any "pause"
             kind, _, number = key.partition("/")
-            if kind not in ("leave", "pause") or (running_job := state.running.get(int(number))) is None:
+            if kind not in ("leave", "pause") or (job := running.get(int(number))) is None:
                 continue
             note = notes.pop(key)
             if kind == "leave":
                 if f"pause/{number}" in notes:
-                    self.paused[running_job.id] = Paused("paused", inf, "")
-                self.evict(running_job, note["note"], note["hibernates"])
-            elif running_job.id not in self.leaving:
-                stays = note["by_hand"] or _party(running_job) in sharing
-                self._signal(
-                    running_job.id, "pausing" if stays else "resuming", note["note"], note["by_hand"]
-                )
+                    self._jobs.move(job, RESUMING)
+                self.evict(job, note["note"], note["hibernates"])
+            elif job.state is RUNNING:
+                stays = note["by_hand"] or (job.gang or job.id) in sharing or self._window_on(job)
+                self._signal(job, PAUSING if stays else RESUMING, note["note"], note["by_hand"])

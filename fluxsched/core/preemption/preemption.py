@@ -1,4 +1,4 @@
-"""Claims: an entry that has displaced others leaves the queue, and collects its room as they give way."""
+"""Looks for entries that could start by preempting, nominates them, and starts each once its room is free."""
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
@@ -7,39 +7,55 @@ from math import inf, nextafter
 from pyroaring import BitMap
 
 from fluxsched.core.gangs.gangs import Gangs
-from fluxsched.core.jobs.state import RunningJob, SchedulerState
+from fluxsched.core.jobs.holdings import Holdings
+from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
-from fluxsched.core.model.placement import NO_RANKS, NOTHING, Placement
-from fluxsched.core.pending.job_class import JobClass, QueueEntry, SortKey
-from fluxsched.core.pending.pending_jobs import NodePool
+from fluxsched.core.model.changes import Change, Delayed, Moved, NodesChanged, Released, Retimed
+from fluxsched.core.model.job_state import LEAVING, NOMINATED, PARKED, PAUSED, PAUSING
+from fluxsched.core.model.placement import NOTHING, Placement
+from fluxsched.core.pending.job_class import JobClass, NodePool
+from fluxsched.core.pending.pending_jobs import Joined, Left
+from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 from fluxsched.core.preemption.candidates import Candidates
-from fluxsched.core.preemption.nomination import Nomination, holder_of
+from fluxsched.core.preemption.nomination import Nomination
 from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.core.preemption.preemption_plan import PreemptionPlan
 from fluxsched.core.preemption.victims import Victim
 from fluxsched.core.resources.cluster import union
-from fluxsched.core.timeline.witness import PlannedStart, allowed_at, hidden
+from fluxsched.core.timeline.timeline import PlannedStart
+from fluxsched.core.timeline.witness import hidden
 
 Start = Callable[[QueueEntry, Fit, bool, dict[int, Placement] | None], None]
 
 
 class Preemption:
-    def __init__(self, state: SchedulerState, gangs: Gangs) -> None:
-        self._state, self._gangs = state, gangs
-        self.pauses = Pauses(state, self._not_paused)
-        self.candidates = Candidates(state, gangs, self.pauses)
+    def __init__(self, state: SchedulerState, holdings: Holdings, gangs: Gangs) -> None:
+        self._state, self._jobs, self._gangs = state, state.jobs, gangs
+        self.pauses = Pauses(state, holdings, self._not_paused)
+        self.candidates = Candidates(state, holdings, gangs, self.pauses)
         self.nominations: dict[int, Nomination] = {}
-        self.plan = PreemptionPlan(state, self.candidates, self.pauses, self.nominations)
-        self._stale = False  # something has happened that may let an entry preempt
+        self.plan = PreemptionPlan(state, holdings, self.candidates, self.nominations)
+        self._ripening: list[tuple[float, int]] = []  # a heap of the jobs that are not yet preemptible
+        self._listening = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what has been searched for."""
+        self._stale = True  # something has happened that may let an entry preempt
         self._again = False  # jobs have started, so the heads may be others: look again after this round
         self._hopeless: set[QueueEntry] = set()  # searched for in vain since there was last more room
-        self._ripening: list[tuple[float, int]] = []
         self._hopefuls: list[SortKey] = []  # a heap
+        self.plan.forget()
+        self._lend_foresight()
+
+    def _lend_foresight(self) -> None:
+        self._state.planner.backfill.foresee = self.plan.foresee if self.candidates.all else None
 
     @property
     def active(self) -> bool:
-        return bool(self.candidates.all or self.pauses.paused or self.nominations or self.pauses.leaving)
+        return bool(self.candidates.all or self._jobs.stopped or self.nominations or self._jobs.leaving)
 
     @property
     def wake_at(self) -> float:
@@ -53,89 +69,85 @@ class Preemption:
     def _seeking(self) -> bool:
         return self._stale or self._again or bool(self._hopefuls)
 
-    def notice(self, more_room: bool) -> None:
+    def on_change(self, change: Change) -> None:
+        if type(change) is Left and change.starts:
+            return  # `next_after` sees to that, at less cost
         self._stale = True
-        if more_room and self._hopeless:
+        if type(change) is not Joined:
             self._hopeless.clear()
-        if more_room and self.plan.known:
-            self.plan.more_room()
+            self.plan.more_room() if type(change) is Released else self.plan.forget()
 
-    def nomination_of(self, entry: QueueEntry) -> Nomination | None:
-        nomination = self.nominations.get(entry.id)
-        return nomination if nomination and nomination.entry is entry else None
-
-    def granted(self, running_job: RunningJob) -> None:
-        preemptible_at = self.candidates.add(running_job)
+    def granted(self, job: RunningJob) -> None:
+        preemptible_at = self.candidates.add(job)
         self._again = True
-        if preemptible_at < inf:
-            self._state.planner.policy.foresee = self.plan.promise
+        self._lend_foresight()
         if self._state.now < preemptible_at < inf:
             if len(self._ripening) > 2 * len(self.candidates.all) + 64:
-                self._ripening = [entry for entry in self._ripening if entry[1] in self.candidates.all]
+                self._ripening = [(time, job) for time, job in self._ripening if job in self.candidates.all]
                 heapify(self._ripening)
-            heappush(self._ripening, (preemptible_at, running_job.id))
+            heappush(self._ripening, (preemptible_at, job.id))
 
     def next_after(self, entry: QueueEntry, in_order: bool) -> bool:
         """The planner has started an entry. Returns whether any that could preempt is still to be seen."""
         self._again = True
         if in_order:
-            self.plan.known.clear()
-        self._hope_for(self._state.planner.queue.classes[entry.shape].first)
+            self.plan.forget()
+        self._hope_for(self._state.pending.class_of(entry).first)
         return bool(self._hopefuls)
 
     def _hope_for(self, key: SortKey | None) -> None:
-        if key and -key[0] > self.candidates.lowest_priority:
+        if key and -key.precedence > self.candidates.threshold:
             heappush(self._hopefuls, key)
 
-    def ended(self, job: int) -> None:
-        self.candidates.drop(job)
+    def ended(self, job: RunningJob) -> None:
+        self.candidates.drop(job.id)
         self.pauses.ended(job)
-        if not self.candidates.all:
-            self._state.planner.policy.foresee = None
+        self._lend_foresight()
 
-    def _not_paused(self, running_job: RunningJob) -> None:
+    def _not_paused(self, job: RunningJob) -> None:
         """A job is ended because its pause failed. If its gang needs it, the gang's other victims go too."""
-        gang, pauses = self._gangs.of(running_job), self.pauses
-        self.notice(more_room=True)
-        if gang is None:
+        if (gang := self._gangs.of(job)) is None:
             return
-        staying = [each for job, each in gang.running.items() if job not in pauses.leaving]
+        staying = [each for each in gang.running.values() if each.state not in LEAVING]
         if not gang.suffices(staying):
             for each in staying:
-                if each.id in pauses.paused and pauses.paused[each.id].note:
-                    pauses.evict(each, pauses.leaving[running_job.id].note, may_hibernate=False)
-            gang.ending = all(job in pauses.leaving for job in gang.running)
+                if each.id in self._jobs.stopped and each.note:
+                    self.pauses.evict(each, job.note, may_hibernate=False)
+            gang.ending = all(each.state in LEAVING for each in gang.running.values())
             self._gangs.mark(gang)
 
-    def drop_nomination(self, entry: QueueEntry) -> None:
-        del self.nominations[entry.id]
-        self._state.planner.rebook(holder_of(entry.id), 0, NOTHING)
-        self.notice(more_room=True)
+    def nominate(self, nomination: Nomination) -> None:
+        self._state.pending.remove(nomination.entry)
+        nomination.entry.move(NOMINATED)
+        self.nominations[nomination.entry.id] = nomination
 
-    def _kept(self, nomination: Nomination) -> Placement:
-        allocation = self._state.timeline.allocations.get(holder_of(nomination.entry.id))
-        return allocation[2] if allocation else NOTHING
+    def drop_nomination(self, entry: QueueEntry) -> None:
+        entry.move(PARKED)
+        self._state.timeline.rebook(self.nominations.pop(entry.id).owner, 0, NOTHING)
+        self._state.changes.announce(Moved(entry.id))
 
     def _missing(self, nomination: Nomination) -> Placement:
-        return self._state.cluster.minus(nomination.target, self._kept(nomination))
+        return self._state.cluster.minus(nomination.target, self._state.timeline.held_by(nomination.owner))
 
     def _wanted(self) -> Placement:
-        return self._state.cluster.join(self._missing(nomination) for nomination in self.nominations.values())
+        return self._state.cluster.join(map(self._missing, self.nominations.values()))
 
     def keep(self) -> None:
         """Keep what has come free for its nominee, before anybody else can take it."""
+        if not self._listening:  # until now it has had nothing to keep true
+            self._listening = True
+            self._state.changes.subscribe(
+                self.on_change, Joined, Left, Released, Retimed, Delayed, Moved, NodesChanged
+            )
         self.pauses.check_deadlines()
-        for job in [job for job, gone_by in self.pauses.freeing.items() if gone_by <= self._state.now]:
-            del self.pauses.freeing[job]  # a node of it is stuck, and is no longer waited for
-            self.notice(more_room=True)
         for nomination in self.nominations.values():
             self._keep(nomination)
 
     def _keep(self, nomination: Nomination) -> None:
-        state, entry = self._state, nomination.entry
+        state, owner = self._state, nomination.owner
         if freed := state.timeline.view.available(self._missing(nomination)):
-            kept = state.cluster.join([self._kept(nomination), freed])
-            state.planner.rebook(holder_of(entry.id), state.now + entry.duration, kept)
+            kept = state.cluster.join([state.timeline.held_by(owner), freed])
+            state.timeline.rebook(owner, state.now + nomination.entry.duration, kept)
 
     def collect(self, start: Start) -> None:
         """Start the nominees that have all of their room."""
@@ -151,11 +163,9 @@ class Preemption:
         self._keep(nomination)
         missing = self._missing(nomination)
         lent = {}
-        for job, paused in self.pauses.paused.items():
-            if paused.state == "paused" and (
-                loan := cluster.common(missing, self.pauses.lendable(state.running[job]))
-            ):
-                lent[job] = loan
+        for job in self._jobs.stopped.values():
+            if job.state is PAUSED and (loan := cluster.common(missing, self.pauses.lendable(job))):
+                lent[job.id] = loan
                 missing = cluster.minus(missing, loan)
         fit: Fit | None = nomination.fit
         if missing:
@@ -163,32 +173,35 @@ class Preemption:
         if fit:
             self.drop_nomination(entry)
             start(entry, fit, False, lent)
-            state.planner.policy.disturb()
+            state.changes.announce(Delayed())
         elif not self._is_coming(missing):
             self._requeue(entry)
 
     def _is_coming(self, missing: Placement) -> bool:
         """Whether a job that is still giving way has some of what is missing."""
-        pausing = [job for job, each in self.pauses.paused.items() if each.state == "pausing"]
-        ranks = missing.ranks
-        going = [*self.pauses.leaving, *self.pauses.freeing, *pausing]
-        return any(self._state.running[job].placement.touches(ranks) for job in going)
+        jobs, ranks = self._jobs, self._state.cluster.reach(missing)
+        pausing = [job for job in jobs.stopped.values() if job.state is PAUSING]
+        return any(
+            job.placement.touches(ranks) for job in [*jobs.leaving.values(), *jobs.ending.values(), *pausing]
+        )
 
-    def requeue_all(self) -> None:
-        """The machine has changed. Each nominee nominations again, counting the victims already going."""
+    def requeue(self, ranks: BitMap) -> None:
+        """These nodes have changed. Their nominees search again, counting the victims already going."""
         for nomination in list(self.nominations.values()):
-            self._requeue(nomination.entry)
+            if nomination.target.touches(ranks):
+                self._requeue(nomination.entry)
 
     def _requeue(self, entry: QueueEntry) -> None:
         self.drop_nomination(entry)
-        self._state.planner.add(entry)
+        if isinstance(entry, PendingJob) and not entry.ask.gang:
+            self._state.refresh(entry)
+        self._state.pending.add(entry)
 
     def _elsewhere(self, nomination: Nomination, allowed: BitMap) -> Fit | None:
         """Room that has come free by itself, if no job ahead could want it."""
         state, entry = self._state, nomination.entry
-        view, kept, key = state.timeline.view, self._kept(nomination), entry.key()
-        pools = state.planner.queue.touching(allowed)
-        contested = union(pool.ranks for pool in pools if pool.fronts and pool.fronts[0] < key)
+        view, kept = state.timeline.view, state.timeline.held_by(nomination.owner)
+        contested = union(pool.ranks for pool in state.pending.pools.ahead(entry.key(), allowed))
         view.give(kept)
         fit = entry.shape.attempt(view, allowed - contested)
         view.take(kept)
@@ -199,31 +212,33 @@ class Preemption:
 
         Until the planner has run (`planned`), stop at an entry that fits as things are: it chooses first.
         """
-        state = self._state
+        state, pending = self._state, self._state.pending
         while self._ripening and self._ripening[0][0] <= state.now:
-            if heappop(self._ripening)[1] in self.candidates.all:
-                self.notice(more_room=True)
-        planner, queue = state.planner, state.planner.queue
+            time, job = heappop(self._ripening)
+            if (each := self.candidates.all.get(job)) and each.preemptible_at == time:
+                self._stale = True
+                self._hopeless.clear()
         if self._stale or (self._again and planned and not self._hopefuls):
-            self._hopefuls = sorted(queue.fronts(self.candidates.lowest_priority))
+            self._hopefuls = sorted(pending.fronts(self.candidates.threshold))
             self._stale = self._again = False
         while self._hopefuls and budget.steps > 0:
             key = self._hopefuls[0]
-            entry, shorter = key[5], None
-            if entry.queued and not (job_class := queue.classes[entry.shape]).aside:
+            entry, shorter = key.entry, None
+            if pending.in_line(entry):
+                job_class = pending.class_of(entry)
                 if entry in self._hopeless:
                     shorter = self._shorter(entry, job_class, [])
-                elif not planned and self._starts_unaided(key, job_class.pool):
+                elif not planned and self._starts_unaided(entry, job_class.pool):
                     return
                 elif not self.candidates.could_make_room(entry, job_class.pool.usable):
                     budget.steps -= 1
                 else:
                     budget.steps -= 9 + len(self.candidates.all) // 4
                     protected, found = self._search(entry, job_class.pool, state.settings.overdue_grace)
-                    if protected is None and not planned and not planner.policy.idle():
+                    if protected is None and not planned and not state.planner.backfill.idle():
                         return
                     if found:
-                        self._nomination(entry, *found, start)
+                        self._displace(entry, *found, start)
                     elif protected is not None:
                         shorter = self._shorter(entry, job_class, protected)
                         if not protected:
@@ -231,19 +246,19 @@ class Preemption:
             heappop(self._hopefuls)
             self._hope_for(shorter)
 
-    def _starts_unaided(self, key: SortKey, pool: NodePool) -> bool:
-        state, entry = self._state, key[5]
-        fit = entry.shape.attempt(state.timeline.view, allowed_at(state.timeline, entry, pool, state.now))
-        return bool(fit) and state.planner.would_start(key, pool, state.now)
+    def _starts_unaided(self, entry: QueueEntry, pool: NodePool) -> bool:
+        state, timeline = self._state, self._state.timeline
+        fit = entry.shape.attempt(timeline.view, timeline.allowed(entry, pool.usable, state.now))
+        return bool(fit) and state.planner.would_start(entry.key(), pool, state.now)
 
     def _search(
         self, entry: QueueEntry, pool: NodePool, lag: float
     ) -> tuple[list[PlannedStart] | None, tuple[list[Victim], Fit] | None]:
-        """Victims take `lag` to go, and the entry must still end before the reservations on its nodes."""
+        """Victims take `lag` to go, and the entry must still end before the planned starts on its nodes."""
         state = self._state
-        protected = state.planner.policy.protected(entry.key(), pool, state.now, lag)
+        protected = state.planner.protected(entry.key(), pool, state.now, lag)
         found = None if protected is None else self._find(entry, pool, protected, lag)
-        if found and (state.timeline.calendar.ends or not state.planner.queue.leads(entry.key(), pool)):
+        if found and (state.timeline.calendar.ends or not state.pending.pools.leads(entry.key(), pool)):
             terms = [each.ask.preemption for victim in found[0] for each in victim.jobs if each.ask]
             grace = max((each.grace for each in terms if each and each.mode == "hibernate"), default=0)
             if grace + state.settings.overdue_grace > lag:
@@ -253,30 +268,26 @@ class Preemption:
     def _shorter(
         self, entry: QueueEntry, job_class: JobClass, protected: list[PlannedStart]
     ) -> SortKey | None:
-        """The first job of the same shape that would end before one of the reservations in its way."""
+        """The first job of the same shape that would end before one of the plans in its way."""
         now, calendar = self._state.now + self._state.settings.overdue_grace, self._state.timeline.calendar
-        starts = [
-            each.start for each in calendar.barring(now, now + entry.duration, entry.shape.reserved_for)
-        ]
-        limit = max([*starts, *(each.start for each in protected)], default=now) - now
+        window = calendar.last_start(now, now + entry.duration, entry.shape.reserved_for)
+        limit = max([window, *(each.start for each in protected)]) - now
         return job_class.first_within(min(limit, nextafter(entry.duration, 0))) if limit > 0 else None
 
     def _find(
         self, entry: QueueEntry, pool: NodePool, protected: list[PlannedStart], lag: float
     ) -> tuple[list[Victim], Fit] | None:
-        state, now = self._state, self._state.now
-        cluster, timeline = state.cluster, state.timeline
-        allowed = timeline.calendar.allow(
-            pool.usable, now, now + lag + entry.duration, entry.shape.reserved_for
-        )
-        with hidden(timeline.view, allowed, protected) as allowed:
+        cluster, timeline = self._state.cluster, self._state.timeline
+        with hidden(
+            timeline.view, timeline.allowed(entry, pool.usable, self._state.now, lag), protected
+        ) as allowed:
             view = timeline.view.copy()
         barred = self._wanted()
-        for promise in protected:
-            barred = cluster.cover(barred, Placement(NO_RANKS, promise.witness.shares))
+        for planned in protected:
+            barred = cluster.cover(barred, planned.witness.without_whole_nodes())
         return self.candidates.find(entry, view, allowed, barred)
 
-    def _nomination(self, entry: QueueEntry, victims: list[Victim], fit: Fit, start: Start) -> None:
+    def _displace(self, entry: QueueEntry, victims: list[Victim], fit: Fit, start: Start) -> None:
         state = self._state
         target = state.cluster.join(fit)
         if state.timeline.view.covers(target):
@@ -287,23 +298,23 @@ class Preemption:
             jobs = victim.jobs
             if victim.firm and (gang := self._gangs.of(jobs[0])):
                 # Members above the minimum are of no use without it.
-                jobs = tuple(each for job, each in gang.running.items() if job in self.candidates.all)
+                jobs = tuple(job for job in gang.running.values() if job.id in self.candidates.all)
                 gang.ending = not victim.lends
                 self._gangs.mark(gang)
-            going += [(running_job, victim.lends) for running_job in jobs]
-        for running_job, lends in sorted(going, key=lambda each: each[1]):
-            if running_job.id in self.pauses.leaving:
+            going += [(job, victim.lends) for job in jobs]
+        for job, lends in sorted(going, key=lambda each: each[1]):
+            if job.state in LEAVING:
                 continue
-            if lends and self.candidates.all[running_job.id].pausable:
-                self.pauses.pause(running_job.id, note)
+            if lends and self.candidates.all[job.id].pausable:
+                self.pauses.pause(job, note)
             else:
-                self.pauses.evict(running_job, note)
-        state.planner.remove(entry)
-        ids = list(dict.fromkeys(each.id for each, _ in going))
-        nomination = self.nominations[entry.id] = Nomination(entry, fit, target, ids, state.now)
-        self.notice(more_room=True)
+                self.pauses.evict(job, note)
+        nomination = Nomination(
+            entry, fit, target, list(dict.fromkeys(job.id for job, _ in going)), state.now
+        )
+        self.nominate(nomination)
         self._collect(nomination, start)
 
     def resume(self) -> None:
-        if self.pauses.paused and not self._seeking:
+        if self._jobs.stopped and not self._seeking:
             self.pauses.resume(self._wanted())

@@ -13,12 +13,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.jobs.state import RunningJob
+from fluxsched.core.jobs.job import RunningJob
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.packing import capacity
 from fluxsched.core.matching.shape import Shape
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.resources.cluster import NO_SHARE
 from fluxsched.core.resources.free_index import FreeIndex
 
 _COUNTLESS = 2**60
@@ -42,6 +41,7 @@ class Trial:
     """A scratch view with some victims gone. A single need's room is kept as a count, so `fits` is cheap."""
 
     def __init__(self, shape: Shape, view: FreeIndex, allowed: BitMap) -> None:
+        allowed = shape.serviceable(allowed & shape.eligible if shape.only else allowed)
         self.shape, self.view, self.allowed = shape, view, allowed
         self._need = shape.only
         self._counting = (
@@ -56,7 +56,7 @@ class Trial:
         room = capacity(need, view, offer.whole & self.allowed) if offer.whole else 0
         for rank in offer.shares:
             if rank in self.allowed:
-                room += view.cluster.type_of[rank].capacity(view.free(rank), need.unit, need.per_node)
+                room += view.room(rank, need.unit, need.per_node)
         return room
 
     def _change(self, change: Callable[[Placement], None], offer: Placement) -> None:
@@ -115,16 +115,22 @@ def _restore(trial: Trial, victims: Sequence[Victim]) -> None:
         trial.spare(victim)
 
 
-def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
+def enough(trial: Trial, ordered: list[Victim], may_stop: Callable[[int], bool] = lambda count: True) -> int:
+    """Evicts the first victims until the trial fits, and returns how many. 0: it never does, and none is."""
     next_try = 1
     for count, victim in enumerate(ordered, 1):
         trial.evict(victim)
-        if count >= next_try or count == len(ordered):
+        if count == len(ordered) or (count >= next_try and may_stop(count)):
             if trial.fits():
-                return prune(trial, ordered[:count])
+                return count
             next_try = count + (1 if trial.shape.only else 1 + count // 8)
     _restore(trial, ordered)
-    return None
+    return 0
+
+
+def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
+    count = enough(trial, ordered)
+    return prune(trial, ordered[:count]) if count else None
 
 
 def prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
@@ -163,10 +169,11 @@ def _improve(trial: Trial, candidates: list[Victim], best: list[Victim], steps: 
 
 def _by_size(trial: Trial, candidates: list[Victim]) -> list[Victim]:
     """Those that give the most for each job first."""
-    size, totals = trial.shape.size, trial.view.cluster.totals
-    which, wanted = (2, size.gpus) if size.gpus else (1, size.cores)
+    wanted, amounts = trial.shape.size.amounts, trial.view.cluster.amounts
+    figure = attrgetter("milligpus" if wanted.milligpus else "millicores")
     return sorted(
-        candidates, key=lambda v: (v.firm > 0, -min(totals(v.offer)[which], wanted) / len(v.jobs), v.lost)
+        candidates,
+        key=lambda v: (v.firm > 0, -min(figure(amounts(v.offer)), figure(wanted)) / len(v.jobs), v.lost),
     )
 
 
@@ -192,14 +199,14 @@ def _by_node(trial: Trial, candidates: list[Victim]) -> list[Victim]:
         jobs, lost = len(victim.jobs) / (spread if spread < wanted else wanted), victim.lost / spread
         if whole or not shares:
             units.append(_Clearing(victim.firm > 0, jobs, lost, 0, [victim]))
-        for rank, share in shares.items():
+        for rank in shares:
             if (node := nodes.get(rank)) is None:
-                node = nodes[rank] = _Clearing(0, 0, 0, view.partial.get(rank, NO_SHARE)[0].bit_count(), [])
+                node = nodes[rank] = _Clearing(0, 0, 0, view.free_cores(rank), [])
             if victim.firm:
                 node.tier = 1
             node.jobs += jobs
             node.lost += lost
-            node.cores += share[0].bit_count()
+            node.cores += victim.offer.cores_on(rank)
             node.victims.append(victim)
     for rank, node in nodes.items():
         if node.cores < size.node_cores or rank not in trial.allowed:

@@ -1,0 +1,7 @@
+"""Answers that only read: status, estimates, reasons and `why`.
+
+Long work yields after each slice, and events may come in between. So it first takes one `PlanInput`, without
+yielding, and then reads nothing that those events change. Its caller gives it up if the core's `epoch` rises.
+
+It may import every other part of the core.
+"""

@@ -1,21 +1,23 @@
 """Works out what to tell the job manager about waiting jobs, in slices, and only what has changed."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 
 from msgspec import Struct
 
 from fluxsched.core.engine.core import Core
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.jobs.state import PendingJob
-from fluxsched.core.pending.job_class import FOREVER, QueueEntry
-from fluxsched.core.preemption.nomination import Nomination
-from fluxsched.core.queries.forecast import Slices, Start, forecast
-from fluxsched.core.queries.reasons import DOWN, gang_reason, plain_reason, reason
+from fluxsched.core.jobs.job import PendingJob, Told
+from fluxsched.core.model.job_state import NOMINATED, QUEUED
+from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.queries.plan import estimates
+from fluxsched.core.queries.reasons import aside_reason, gang_reason, plain_reason, reason
 
 _SLICE = 32
 _SWEEP_SLICE = 256
 _LEAST_MOVE = 1.0  # seconds by which an estimate must move to be sent again
+_UNTOLD = Told("", None)
 
 
 class Annotation(Struct, gc=False):
@@ -25,36 +27,23 @@ class Annotation(Struct, gc=False):
     estimate: float | None
 
 
-def _told(job: PendingJob, text: str, estimate: float | None) -> Annotation | None:
-    old = job.told_estimate
-    moved = (old is None) != (estimate is None) or abs((old or 0) - (estimate or 0)) >= _LEAST_MOVE
-    if text == job.told_reason and not moved:
+@lru_cache(maxsize=64)
+def _without_estimate(text: str) -> Told:
+    """A million jobs share a few of these."""
+    return Told(text, None)
+
+
+def _tell(job: PendingJob, text: str, estimate: float | None) -> Annotation | None:
+    old = job.told or _UNTOLD
+    moved = (old.estimate is None) != (estimate is None) or abs(
+        (old.estimate or 0) - (estimate or 0)
+    ) >= _LEAST_MOVE
+    if text == old.reason and not moved:
         return None
-    note = Annotation(job.id, "" if text == job.told_reason else text, moved, estimate)
-    job.told_reason, job.told_estimate = text, estimate if moved else old
-    return note
-
-
-def shown_time(core: Core, start: Start | None) -> float | None:
-    """No job outlasts the instance. Where that has no end, nor has the wait for a job without a limit."""
-    if start is None:
-        return None
-    lifetime = core.cluster.expiration
-    if start.time >= FOREVER:
-        return lifetime or None
-    return min(start.time, lifetime) if lifetime > core.state.now else start.time
-
-
-def nomination_time(core: Core, nomination: Nomination) -> float:
-    return nomination.due(core.preemption.pauses)
-
-
-def estimates(core: Core, now: float) -> Slices[list[tuple[QueueEntry, float | None]]]:
-    """The first entries in line, each with when it should start."""
-    keys = core.state.planner.queue.first(core.state.settings.plan_depth)
-    yield
-    starts = yield from forecast(core, keys, now)
-    return [(key[5], shown_time(core, starts.get(key[4]))) for key in keys]
+    job.told = (
+        _without_estimate(text) if estimate is None else Told(text, estimate if moved else old.estimate)
+    )
+    return Annotation(job.id, "" if text == old.reason else text, moved, estimate)
 
 
 class Annotator:
@@ -63,31 +52,26 @@ class Annotator:
         self._front: set[int] = set()
 
     def front(self, now: float) -> Iterator[list[Annotation]]:
-        """Estimates and full reasons for the first jobs. It gives up if the machine changes meanwhile."""
+        """Estimates and full reasons for the first jobs. It gives up if the core's epoch rises."""
         core, epoch = self._core, self._core.epoch
-        work = estimates(core, now)
-        while core.epoch == epoch:
-            try:
-                next(work)
-            except StopIteration as done:
-                lined_up: list[tuple[QueueEntry, float | None]] = done.value
-                break
-            yield []
-        else:
-            return
+        for notes in self._front_notes(now):
+            yield notes or []
+            if core.epoch != epoch:
+                return
+
+    def _front_notes(self, now: float) -> Iterator[list[Annotation] | None]:
+        lined_up = yield from estimates(self._core, now)
         front: set[int] = set()
         notes: list[Annotation] = []
         for count, (job, text, estimate) in enumerate(self._texts(lined_up, now), 1):
-            if core.state.waiting.get(job.id) is job:
+            if self._core.waiting.get(job.id) is job:
                 front.add(job.id)
                 self._front.add(job.id)
-                if note := _told(job, text, estimate):
+                if note := _tell(job, text, estimate):
                     notes.append(note)
             if count % _SLICE == 0:
                 yield notes
                 notes = []
-                if core.epoch != epoch:
-                    return
         self._front = front
         yield notes
 
@@ -95,30 +79,28 @@ class Annotator:
         self, lined_up: list[tuple[QueueEntry, float | None]], now: float
     ) -> Iterator[tuple[PendingJob, str, float | None]]:
         core = self._core
-        nominations = core.preemption.nominations
-        left = core.state.settings.plan_depth
+        left = core.settings.plan_depth
         known: dict[object, str] = {}
-        for entry, estimate in [
-            (each.entry, nomination_time(core, each)) for each in nominations.values()
-        ] + lined_up:
-            if entry.queued or core.preemption.nomination_of(entry):
-                simple = entry.queued and not core.state.timeline.calendar.ends
+        for entry, estimate in lined_up:
+            if entry.state in (QUEUED, NOMINATED):
+                simple = entry.state is QUEUED and not core.reservations
                 text = (simple and known.get(entry.shape)) or reason(core, entry, now)
                 if simple:
                     known[entry.shape] = text
                 for job in self._jobs_of(entry, max(1, left)):
                     left -= 1
                     yield job, text, estimate
-        aside = (
-            key[5]
-            for job_class in list(core.state.planner.queue.classes.values())
-            if job_class.aside
-            for key in job_class
+        classes = core.state.pending.classes.values()
+        texts = (
+            (each, aside_reason(each, core.state.timeline.view))
+            for each in classes
+            if each.aside and each.size
         )
-        for entry in list(islice(aside, max(0, left))):
+        aside = ((key.entry, text) for job_class, text in texts for key in job_class)
+        for entry, text in list(islice(aside, max(0, left))):
             for job in self._jobs_of(entry, max(1, left)):
                 left -= 1
-                yield job, DOWN, None
+                yield job, text, None
         for gang in list(core.gangs.all.values()):
             if left > 0 and not gang.entry:
                 text = gang_reason(gang, numbers=True)
@@ -137,16 +119,14 @@ class Annotator:
         return list(islice(gang.waiting.values(), most)) if gang and gang.entry is entry else []
 
     def rest(self) -> Iterator[list[Annotation]]:
-        """Plain reasons for all other jobs. The caller sets the pace."""
-        core, state = self._core, self._core.state
+        """Plain reasons for all other jobs, each as it is when its turn comes. The caller sets the pace."""
+        core = self._core
         notes: list[Annotation] = []
-        for count, job in enumerate(state.waiting, 1):
-            stale = job.id not in self._front and state.waiting.get(job.id) is job
-            if stale and (note := _told(job, plain_reason(core, job), None)):
+        for count, job in enumerate(core.waiting, 1):
+            current = job.id not in self._front and core.waiting.get(job.id) is job
+            if current and (note := _tell(job, plain_reason(core, job), None)):
                 notes.append(note)
             if len(notes) >= _SLICE or count % _SWEEP_SLICE == 0:
                 yield notes
                 notes = []
-                if core.state is not state:
-                    return
         yield notes

@@ -7,11 +7,14 @@ from msgspec import Struct
 
 from fluxsched.core.engine.core import Core
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.jobs.state import PendingJob, RunningJob
+from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.matching.need import Size
+from fluxsched.core.model.allocation import FOREVER, JOB
+from fluxsched.core.model.job_state import QUEUED
 from fluxsched.core.model.slices import Slices
-from fluxsched.core.pending.job_class import FOREVER, QueueEntry
-from fluxsched.core.queries.annotations import estimates, nomination_time
+from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.queries.forecast import forecast, shown_time
+from fluxsched.core.queries.plan_input import find_preemptors, freeze
 
 
 class Upcoming(Struct):
@@ -23,10 +26,18 @@ class Upcoming(Struct):
     end: float | None
 
 
+def estimates(core: Core, now: float) -> Slices[list[tuple[QueueEntry, float | None]]]:
+    """The nominees, and those of the first entries that still wait, each with when it should start."""
+    plan = freeze(core, now, (yield from find_preemptors(core, now)))
+    yield
+    starts = yield from forecast(plan)
+    nominees = [(each.entry, each.due(core.state.jobs)) for each in core.preemption.nominations.values()]
+    queued = [(entry, shown_time(plan, starts.get(entry.id))) for entry in plan.live if entry.state is QUEUED]
+    return [*nominees, *queued]
+
+
 def upcoming(core: Core, now: float) -> Slices[list[Upcoming]]:
-    lined_up = yield from estimates(core, now)
-    nominees = [(each.entry, nomination_time(core, each)) for each in core.preemption.nominations.values()]
-    return [_upcoming(*each) for each in [*nominees, *(each for each in lined_up if each[0].queued)]]
+    return [_upcoming(entry, start) for entry, start in (yield from estimates(core, now))]
 
 
 def _upcoming(entry: QueueEntry, start: float | None) -> Upcoming:
@@ -37,7 +48,8 @@ def _upcoming(entry: QueueEntry, start: float | None) -> Upcoming:
 
 
 def next_to_end(core: Core, limit: int) -> list[RunningJob]:
-    running, timeline = core.running, core.state.timeline
-    ids = list(islice((holder for _, holder, _ in timeline.by_end if holder in running), limit))
-    ids += [job for job in core.state.borrowed if job not in timeline.allocations]  # wholly on lent cores
-    return sorted(map(running.__getitem__, ids), key=lambda job: job.expiration or inf)[:limit]
+    booked = islice((each.owner.id for each in core.state.timeline.by_end if each.owner.kind is JOB), limit)
+    jobs = map(
+        core.running.__getitem__, dict.fromkeys([*booked, *core.state.loans])
+    )  # a borrower may book nothing
+    return sorted(jobs, key=lambda job: job.expiration or inf)[:limit]

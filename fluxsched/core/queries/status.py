@@ -10,9 +10,10 @@ from pyroaring import BitMap
 
 from fluxsched.core.engine.core import Core
 from fluxsched.core.gangs.gang import Gang
-from fluxsched.core.jobs.state import PendingJob
+from fluxsched.core.jobs.job import PendingJob
+from fluxsched.core.model.allocation import JOB
 from fluxsched.core.model.amounts import Totals
-from fluxsched.core.model.job_state import ENDING, EVICTED, HIBERNATING, RUNNING, JobState
+from fluxsched.core.model.job_state import LEAVING, PARKED, QUEUED, STOPPED, JobState
 from fluxsched.core.model.placement import Placement
 from fluxsched.core.queries.reasons import gang_reason, plain_reason, reason
 from fluxsched.core.resources.free_index import FreeIndex
@@ -35,46 +36,37 @@ class GangStatus(Struct):
 
 
 def state_of(core: Core, job_id: int) -> JobState | None:
-    pauses = core.preemption.pauses
-    if job := core.waiting.get(job_id):
-        return JobState.QUEUED if job.queued else JobState.PARKED
-    if job_id in pauses.paused:
-        return JobState(pauses.paused[job_id].state)
-    if job_id in pauses.leaving:
-        return HIBERNATING if pauses.leaving[job_id].deadline < inf else EVICTED
-    return (ENDING if core.running[job_id].ending else RUNNING) if job_id in core.running else None
+    job = core.job(job_id)
+    return job.state if job else None
 
 
 def paused_by_hand(core: Core, job_id: int) -> bool:
-    paused = core.preemption.pauses.paused.get(job_id)
-    return bool(paused and paused.by_hand)
+    return job_id in core.running and core.running[job_id].by_hand
 
 
 def paused_count(core: Core) -> int:
-    return len(core.preemption.pauses.paused)
+    return len(core.state.jobs.stopped)
 
 
 def running_reason(core: Core, job_id: int) -> str:
     """Why a job that holds resources is paused or leaving; empty if it is neither."""
-    pauses = core.preemption.pauses
-    told = pauses.paused.get(job_id) or pauses.leaving.get(job_id)
-    text = (told.note or "paused by hand") if told else ""
-    if job_id in pauses.paused and not paused_by_hand(core, job_id):
-        borrowers = sorted(each for each, loans in core.state.borrowed.items() if job_id in loans)
-        if borrowers:
-            others = f" and {len(borrowers) - 1} more" * (len(borrowers) > 1)
-            text += f"; it goes on once its cores are back from job {borrowers[0]}{others}"
+    job = core.running[job_id]
+    text = (job.note or "paused by hand") if job.state in STOPPED | LEAVING else ""
+    if job.state in STOPPED and not job.by_hand and (borrowers := core.state.loans.borrowers(job_id)):
+        others = f" and {len(borrowers) - 1} more" * (len(borrowers) > 1)
+        text += f"; it goes on once its cores are back from job {min(borrowers)}{others}"
     return text
 
 
 def last_told(core: Core, job: PendingJob) -> tuple[str, float | None]:
     """The reason and the estimate that the job manager has for a waiting job."""
-    return job.told_reason or plain_reason(core, job), job.told_estimate
+    return (job.told.reason, job.told.estimate) if job.told else (plain_reason(core, job), None)
 
 
 def refusal(core: Core, ask: Ask, user: int | None = None) -> str:
     """Why a job would be denied; empty if it would not. It leaves nothing in any cache."""
-    return core.state.shapes.peek(ask.request).refusal
+    state = core.state
+    return state.queues.refusal(ask) or state.hopeless(state.shapes.peek(ask.request, state.scope(ask, user)))
 
 
 def free_now(core: Core) -> FreeIndex:
@@ -90,7 +82,7 @@ def held(core: Core, ranks: BitMap) -> Placement:
 def holders(core: Core) -> Iterator[tuple[int | None, Placement]]:
     """What each job holds. None stands for room that is kept for a waiting job."""
     yield from ((job.id, job.placement) for job in core.running.values())
-    yield from ((None, placement) for _, holder, placement in core.state.timeline.by_end if holder < 0)
+    yield from ((None, each.placement) for each in core.state.timeline.by_end if each.owner.kind is not JOB)
 
 
 def overrunning(core: Core, reservation: Reservation) -> list[int]:
@@ -100,8 +92,24 @@ def overrunning(core: Core, reservation: Reservation) -> list[int]:
         for job in core.running.values()
         if not 0 < job.expiration <= reservation.start
         and job.user not in reservation.users
-        and job.placement.touches(reservation.ranks)
+        and job.placement.ranks.intersect(reservation.ranks)
     )
+
+
+def queue_sizes(core: Core) -> dict[str, tuple[int, int]]:
+    """How many jobs wait and how many hold resources, in each named queue."""
+    queues = core.state.queues
+    running = Counter(queues[job.ask.queue].name for job in core.running.values() if job.ask)
+    waiting: Counter[str] = Counter()
+    for job_class in core.state.pending.classes.values():
+        waiting[job_class.shape.queue] += job_class.size
+    for gang in core.gangs.all.values():  # its members count, and not the entry that stands for them
+        waiting.update(job.shape.queue for job in gang.waiting.values() if job.state is PARKED)
+        if gang.entry and gang.entry.state is QUEUED:
+            waiting[gang.entry.shape.queue] -= 1
+    nominees = (each.entry for each in core.preemption.nominations.values())
+    waiting.update(entry.shape.queue for entry in nominees if isinstance(entry, PendingJob))
+    return {queue.name: (waiting[queue.name], running[queue.name]) for queue in queues.all}
 
 
 def gang_statuses(core: Core, now: float) -> list[GangStatus]:
@@ -125,5 +133,5 @@ def _gang_status(core: Core, gang: Gang, now: float) -> GangStatus:
     if gang.running:
         status.phase = "ending" if gang.ending else "running"
     elif gang.entry:
-        status.phase = "queued" if gang.entry.queued else "preempting"
+        status.phase = "queued" if gang.entry.state is QUEUED else "preempting"
     return status

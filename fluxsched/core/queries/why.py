@@ -1,25 +1,30 @@
-"""The whole account of one job's wait. It only reads, in slices."""
+"""The whole explanation of one job's wait."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from contextlib import closing
+from itertools import islice, pairwise
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core.engine.core import Core
-from fluxsched.core.jobs.state import PendingJob
+from fluxsched.core.jobs.job import PendingJob, public_fields
 from fluxsched.core.matching.denial import describe
 from fluxsched.core.matching.need import leaves
 from fluxsched.core.matching.search import UNBOUNDED, Budget
-from fluxsched.core.matching.shape import JobShape, Shape
+from fluxsched.core.matching.shape import Shape, ShapeScope
+from fluxsched.core.model.allocation import FOREVER, JOB
+from fluxsched.core.model.job_state import NOMINATED, PARKED
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import FOREVER, QueueEntry
-from fluxsched.core.policies.planner import Planner
-from fluxsched.core.queries.annotations import nomination_time, shown_time
-from fluxsched.core.queries.forecast import Slices, Start, forecast, fork, run_now
+from fluxsched.core.model.slices import Slices
+from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.planning.planner import Planner
+from fluxsched.core.queries.forecast import Start, forecast, run_now, shown_time
+from fluxsched.core.queries.plan_input import PlanInput, find_preemptors, fork, freeze, twin_of
 from fluxsched.core.queries.reasons import entry_of, plain_reason, reason
-from fluxsched.core.timeline.witness import hidden
+from fluxsched.core.timeline.timeline import PlannedStart, Timeline
+from fluxsched.core.timeline.witness import Starts, hidden
 from fluxsched.formats.count import Count
 from fluxsched.formats.request import Ask
 
@@ -60,62 +65,63 @@ class Explanation(Struct):
 
 
 def explain_wait(core: Core, job: PendingJob, now: float) -> Slices[Explanation]:
-    state = core.state
-    entry = entry_of(core, job)
-    own = state.shapes.peek(job.ask.request, state.scope(job.user))
-    if entry is None:
-        return Explanation(
-            plain_reason(core, job, True), describe(own.needs), _count_nodes(core, own, job, now, None)
-        )
+    """It tells how things were at one moment. The job may have left the queue by the end."""
+    state, pending = core.state, core.state.pending
+    preemptors = yield from find_preemptors(core, now)
+    job = core.waiting.get(job.id) or job  # it may have been filed anew
+    entry, scope = entry_of(core, job), state.scope(job.ask, job.user)
+    if core.waiting.get(job.id) is None or entry is None:
+        text = plain_reason(core, job, True) if core.waiting.get(job.id) else "it has just left the queue"
+        own = state.shapes.peek(job.ask.request, scope)
+        return Explanation(text, describe(own.needs), _count_nodes(state.timeline, own, job, now, []))
     text, needs = reason(core, entry, now), describe(entry.shape.needs)
-    if nomination := core.preemption.nomination_of(entry):
-        victims = [each for each in nomination.victims if each in state.running][:MOST_BLOCKERS]
-        return Explanation(
-            text,
-            needs,
-            _count_nodes(core, entry.shape, entry, now, None),
-            nomination_time(core, nomination),
-            victims,
+    if entry.state is NOMINATED:
+        nomination = core.preemption.nominations[entry.id]
+        victims = [each for each in nomination.victims if each in core.running][:MOST_BLOCKERS]
+        counts = _count_nodes(state.timeline, entry.shape, entry, now, [])
+        return Explanation(text, needs, counts, nomination.due(state.jobs), victims)
+    plan, aside = freeze(core, now, preemptors), not pending.in_line(entry)
+    planned = {each.id for each in plan.entries}
+    beyond = [twin_of(key.entry) for key in pending.fronts() if key.id not in planned]
+    heads = pending.pools.heads(entry.shape.reach) if core.preemption.candidates.all else []
+    foreseen = {head.id: core.preemption.plan.peek(head.entry, pool) for head, pool in heads}
+    entry, priority = twin_of(entry), job.priority
+    with closing((yield from fork(plan, beyond))) as planner:
+        if foreseen:
+            planner.backfill.foresee = lambda head, pool: foreseen.get(head.id)
+        protected = (
+            None if aside else planner.protected(entry.key(), planner.pending.class_of(entry).pool, now)
         )
-    queue, depth = state.planner.queue, state.settings.plan_depth
-    aside = queue.classes[entry.shape].aside
-    keys = queue.first(depth)
-    beyond = [key for key in queue.fronts() if key > keys[-1]] if keys else []
-    planner = yield from fork(state, keys + beyond)
-    if core.preemption.candidates.all:
-        planner.policy.foresee = core.preemption.plan.reader()
-    account = Explanation(text, needs, _count_nodes(core, entry.shape, entry, now, planner))
-    if not aside:
-        starts = yield from forecast(core, keys, now, until=entry.id)
-        account.running, account.ahead = _blockers(core, entry, starts)
-        account.t_estimate = shown_time(core, starts.get(entry.id))
-    if not job.ask.gang:
-        account.largest, account.longest = yield from _variants(core, planner, job, now)
-    return account
+        explanation = Explanation(
+            text, needs, _count_nodes(planner.timeline, entry.shape, entry, now, protected or [])
+        )
+        if not aside:
+            starts = yield from forecast(plan, until=entry.id)
+            explanation.running, explanation.ahead = _blockers(plan, entry, starts)
+            explanation.t_estimate = shown_time(plan, starts.get(entry.id))
+        if not job.ask.gang:
+            explanation.largest, explanation.longest = yield from _variants(
+                core, planner, job, priority, scope, now
+            )
+    return explanation
 
 
 def _count_nodes(
-    core: Core, shape: Shape, entry: QueueEntry, now: float, planner: Planner | None
+    timeline: Timeline, shape: Shape, entry: QueueEntry, now: float, protected: list[PlannedStart]
 ) -> NodeCounts:
-    cluster = core.cluster
-    timeline = planner.timeline if planner else core.state.timeline
-    view = timeline.view.copy() if planner is None else timeline.view
+    cluster, view = timeline.cluster, timeline.view
 
     def roomy(ranks: BitMap) -> BitMap:
         found = ranks & view.idle
         for need in {each.unit: each for each, _ in leaves(shape.needs) if not each.whole}.values():
-            partial = ranks & view.open & need.eligible
             found.update(
-                [rank for rank in partial if cluster.type_of[rank].capacity(view.partial[rank], need.unit, 1)]
+                [rank for rank in ranks & view.open & need.eligible if view.room(rank, need.unit, 1)]
             )
         return found
 
     matching, eligible = shape.matching & cluster.present, shape.eligible & cluster.present
     up = eligible & cluster.up
     with_room = roomy(up)
-    protected = []
-    if planner and (job_class := planner.queue.classes.get(shape)) and job_class.pool.fronts:
-        protected = planner.policy.protected(entry.key(), job_class.pool, now) or []
     unreserved = timeline.calendar.allow(with_room, now, now + entry.duration, shape.reserved_for)
     with hidden(view, unreserved, [each for each in protected if each.entry.id != entry.id]) as allowed:
         free = len(roomy(allowed))
@@ -123,26 +129,23 @@ def _count_nodes(
     return NodeCounts(*[sizes[0], *(before - after for before, after in pairwise(sizes)), free])
 
 
-def _blockers(core: Core, entry: QueueEntry, starts: dict[int, Start]) -> tuple[list[int], list[int]]:
+def _blockers(plan: PlanInput, entry: QueueEntry, starts: dict[int, Start]) -> tuple[list[int], list[int]]:
     """The running and the waiting jobs that have its place before it does, the last to leave first."""
-    state = core.state
-    own = starts.get(entry.id) or Start(2 * FOREVER, Placement(entry.shape.eligible, {}))
-    place = own.placement or Placement(entry.shape.eligible, {})
-    ranks = place.ranks
-    running: list[int] = []
-    for end, holder, placement in reversed(state.timeline.by_end):
-        if len(running) == MOST_BLOCKERS:
-            break
-        if (
-            holder >= 0
-            and (end <= own.time or holder in own.victims)
-            and placement.touches(ranks)
-            and core.cluster.common(placement, place)
-        ):
-            running.append(holder)
+    cluster, anywhere = plan.timeline.cluster, Placement(entry.shape.eligible, {})
+    own = starts.get(entry.id) or Start(2 * FOREVER, anywhere)
+    place = own.placement or anywhere
+    ranks = cluster.reach(place)
+    running = (
+        each.owner.id
+        for each in reversed(plan.timeline.by_end)
+        if each.owner.kind is JOB
+        and (each.end <= own.time or each.owner.id in own.victims)
+        and each.placement.touches(ranks)
+        and cluster.common(each.placement, place)
+    )
     earlier = sorted(((each.time, job) for job, each in starts.items() if each.time < own.time), reverse=True)
     ahead = [job for _, job in earlier if not starts[job].placement or starts[job].placement.touches(ranks)]
-    return running, ahead[:MOST_BLOCKERS]
+    return list(islice(running, MOST_BLOCKERS)), ahead[:MOST_BLOCKERS]
 
 
 def varied(ask: Ask, variant: Variant) -> Ask:
@@ -152,29 +155,28 @@ def varied(ask: Ask, variant: Variant) -> Ask:
 
 
 def _variants(
-    core: Core, planner: Planner, job: PendingJob, now: float
+    core: Core, planner: Planner, job: PendingJob, priority: int, scope: ShapeScope, now: float
 ) -> Slices[tuple[Variant | None, Variant | None]]:
     """The most of it that would start now with its time limit, and the longest limit for all of it."""
-    state, first = core.state, job.ask.request.resources[0]
-    yield from run_now(planner, now, {})
-    promises = dict(planner.policy.promises())
+    first, queue, pending = job.ask.request.resources[0], core.state.queues[job.ask.queue], planner.pending
+    yield from run_now(planner, now, {}, {})
+    promises = list(planner.backfill.promises().values())
 
     def starts(count: int, duration: float) -> bool:
         ask = varied(job.ask, Variant(first.type, count, duration))
-        shape: JobShape = state.shapes.peek(ask.request, state.scope(job.user))
-        if shape.refusal:
+        shape = core.state.shapes.peek(ask.request, scope)
+        if shape.refusal or duration > queue.longest:
             return False
-        probe = PendingJob(2**64, job.priority, now, duration or FOREVER, shape, ask=ask, user=job.user)
-        if state.order:
-            probe.rank = state.rank_of(probe, shape)
-        planner.add(probe)
-        job_class, key = planner.queue.classes[shape], probe.key()
-        fits = not job_class.aside and shape.may_fit(planner.timeline.view, job_class.pool.usable)
-        leading = fits and planner.queue.leads(key, job_class.pool)
-        verdict = fits and planner.policy.admit(key, job_class.pool, leading, now, Budget(UNBOUNDED))
-        planner.remove(probe)
-        planner.policy.adopt(promises)
-        return isinstance(verdict, list)
+        probe = PendingJob(2**64, PARKED, priority, now, queue.duration(ask), shape, ask=ask, user=job.user)
+        probe.rank = queue.rank(public_fields(probe, ask, shape, probe.duration))
+        pending.add(probe)
+        key, pool = probe.key(), pending.class_of(probe).pool
+        fits = pending.in_line(probe) and shape.may_fit(planner.timeline.view, pool.usable)
+        verdict = fits and planner.admit(key, pool, pending.pools.leads(key, pool), now, Budget(UNBOUNDED))
+        pending.remove(probe)
+        if not planner.backfill.promising:
+            planner.backfill.adopt(promises)
+        return isinstance(verdict, Starts)
 
     def most(top: int, test: Callable[[int], bool]) -> Slices[int]:
         low = 0

@@ -1,48 +1,81 @@
 """Advance reservations: nodes set aside for a window, for maintenance or for given users."""
 
-import math
-from bisect import bisect_right
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter
+from functools import cached_property
+from math import inf
 from typing import Any
 
 from msgspec import Struct
-from pyroaring import BitMap
+from pyroaring import BitMap, FrozenBitMap
 
 from fluxsched.core.resources.cluster import union
 
 
 class Reservation(Struct, array_like=True, eq=False):
+    """Never changed once made."""
+
     name: str
     start: float
     end: float
     ranks: BitMap
     users: tuple[int, ...] = ()
+    count: int = 0  # not 0: any so many nodes will do, so one that goes down is replaced
+
+
+def _next(times: list[float], now: float) -> float:
+    at = bisect_right(times, now)
+    return times[at] if at < len(times) else inf
 
 
 class Calendar:
-    """Never changed once made. The tree is slow, so questions near a grant are answered without it."""
+    """The tree is slow, so questions near a grant are answered without it."""
 
-    def __init__(self, reservations: Iterable[Reservation] = ()) -> None:
-        self.reservations = {
-            each.name: each for each in sorted(reservations, key=lambda each: (each.start, each.name))
-        }
-        self.users = frozenset(user for each in self.reservations.values() for user in each.users)
-        self.ends = sorted({each.end for each in self.reservations.values()})
-        self.first_start = min((each.start for each in self.reservations.values()), default=math.inf)
-        self._changes = sorted(
-            {*self.ends, *(each.start for each in self.reservations.values() if each.users)}
-        )
-        self._tree: Any = None
-        if self.reservations:
-            from intervaltree import Interval, IntervalTree  # most daemons never need it
+    def __init__(self) -> None:
+        self.reservations: dict[str, Reservation] = {}
+        self.users: Counter[int] = Counter()
+        self.first_start = inf
+        self.ends: list[float] = []
+        self._starts: list[float] = []
+        self._openings: list[float] = []  # the starts of those for users
+        self._ends_on: dict[tuple[FrozenBitMap, tuple[int, ...]], list[float]] = {}  # by nodes and users
 
-            self._tree = IntervalTree(
-                Interval(each.start, each.end, each.name) for each in self.reservations.values()
-            )
+    @cached_property
+    def _tree(self) -> Any:
+        from intervaltree import IntervalTree  # most daemons never need it
+
+        return IntervalTree()
+
+    def _listed(self, each: Reservation) -> list[tuple[list[float], float]]:
+        alike = self._ends_on.setdefault((FrozenBitMap(each.ranks), each.users), [])
+        places = [(self._starts, each.start), (self.ends, each.end), (alike, each.end)]
+        return [*places, (self._openings, each.start)] if each.users else places
+
+    def add(self, each: Reservation) -> None:
+        self.reservations[each.name] = each
+        self._tree.addi(each.start, each.end, each.name)
+        self.users.update(each.users)
+        for times, time in self._listed(each):
+            insort(times, time)
+        self.first_start = self._starts[0]
+
+    def remove(self, each: Reservation) -> None:
+        del self.reservations[each.name]
+        self._tree.removei(each.start, each.end, each.name)
+        if each.users:
+            self.users -= Counter(each.users)
+        for times, time in self._listed(each):
+            del times[bisect_left(times, time)]
+        if not self._ends_on[alike := (FrozenBitMap(each.ranks), each.users)]:
+            del self._ends_on[alike]
+        self.first_start = self._starts[0] if self._starts else inf
+
+    def next_end(self, now: float) -> float:
+        return _next(self.ends, now)
 
     def next_change(self, now: float) -> float:
-        at = bisect_right(self._changes, now)
-        return self._changes[at] if at < len(self._changes) else math.inf
+        """When a job could next be allowed more."""
+        return min(_next(self.ends, now), _next(self._openings, now))
 
     def during(self, start: float, end: float) -> list[Reservation]:
         if end <= self.first_start:
@@ -52,11 +85,21 @@ class Calendar:
     def barring(self, start: float, end: float, user: int | None) -> list[Reservation]:
         return [each for each in self.during(start, end) if user not in each.users]
 
+    def last_start(self, start: float, end: float, user: int | None) -> float:
+        """Of the reservations in the way of a window. It may be later than the truth, and is never sooner."""
+        if not self.users and self.first_start < end:
+            return self._starts[bisect_left(self._starts, end) - 1]
+        return max((each.start for each in self.barring(start, end, user)), default=-inf)
+
     def allow(self, ranks: BitMap, start: float, end: float, user: int | None) -> BitMap:
         """Those of `ranks` that this user may have from `start` to `end`."""
         if end <= self.first_start:
             return ranks
-        return ranks - union(each.ranks for each in self.barring(start, end, user))
+        if end <= self._starts[-1]:
+            return ranks - union(each.ranks for each in self.barring(start, end, user))
+        alike = self._ends_on.items()  # as for a job without a limit: all that have not ended are in its way
+        barred = [nodes for (nodes, users), ends in alike if ends[-1] > start and user not in users]
+        return ranks.difference(*barred) if barred else ranks
 
     def own(self, start: float, end: float, user: int) -> BitMap:
         """The nodes that are set aside for this user all through a window."""

@@ -1,52 +1,49 @@
-"""A reservation is a time and a witness: one placement that works then."""
+"""Placing an entry so that it keeps off the witnesses of planned starts."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from msgspec import Struct, field
+from msgspec import Struct
 from pyroaring import BitMap
 
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.shape import Shape
-from fluxsched.core.model.placement import NOTHING, Placement
-from fluxsched.core.pending.job_class import QueueEntry
-from fluxsched.core.pending.pending_jobs import NodePool, PendingJobs
+from fluxsched.core.pending.job_class import NodePool
+from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.resources.cluster import union
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.resources.topology_level import first
-from fluxsched.core.timeline.timeline import Allocation, Projection, Timeline
-
-Verdict = Fit | float | None
-"""Start with this fit; or only jobs of this shape up to this duration could start; or none of them fits."""
+from fluxsched.core.timeline.timeline import PlannedStart, Timeline
 
 
-class PlannedStart(Struct, eq=False):
-    """Never changed once made. Where counts of nodes are the whole answer, it has no witness."""
-
-    entry: QueueEntry
-    start: float
+class Starts(Struct, gc=False):
     fit: Fit
-    witness: Placement = field(default_factory=lambda: NOTHING)
 
-    @property
-    def end(self) -> float:
-        return self.start + self.entry.duration
+
+class KeptBack(Struct, gc=False):
+    """It fits, but would run into a plan. A job of its shape might start if it were no longer than this."""
+
+    longest: float
+
+
+class NoRoom(Struct, gc=False):
+    """No job of its shape fits until something comes free."""
+
+
+NO_ROOM = NoRoom()
+Verdict = Starts | KeptBack | NoRoom
 
 
 @contextmanager
 def hidden(view: FreeIndex, allowed: BitMap, planned_starts: Sequence[PlannedStart]) -> Iterator[BitMap]:
     """Take the witnesses out of a view for a while. Gives the nodes that are still allowed."""
-    allowed = allowed - union(promise.witness.whole for promise in planned_starts)
-    taken = []
-    for promise in planned_starts:
-        if shares := {rank: share for rank, share in promise.witness.shares.items() if rank in allowed}:
-            taken.append(view.available(Placement(NOTHING.whole, shares)))
-            view.take(taken[-1])
+    allowed = allowed - union(each.witness.whole for each in planned_starts)
+    taken = [view.hide(each.witness, allowed) for each in planned_starts if not each.witness.only_whole_nodes]
     try:
         yield allowed
     finally:
-        for placement in taken:
+        for placement in filter(None, taken):
             view.give(placement)
 
 
@@ -65,10 +62,6 @@ def thrifty(shape: Shape, view: FreeIndex, allowed: BitMap, idle_now: BitMap) ->
     return shape.attempt(view, allowed - first(idle_now, spare)) or shape.attempt(view, allowed)
 
 
-def allowed_at(timeline: Timeline, entry: QueueEntry, pool: NodePool, start: float) -> BitMap:
-    return timeline.calendar.allow(pool.usable, start, start + entry.duration, entry.shape.reserved_for)
-
-
 def fit_now(
     timeline: Timeline,
     entry: QueueEntry,
@@ -79,50 +72,24 @@ def fit_now(
 ) -> Verdict:
     """A fit that keeps off advance reservations and the witnesses in `avoid`."""
     shape, view, calendar = entry.shape, timeline.view, timeline.calendar
-    end = now + entry.duration
+    end, user = now + entry.duration, shape.reserved_for
     if not avoid and end <= calendar.first_start:
         fit = shape.attempt(view, pool.usable)
-        return shape.grow(fit, view, pool.usable) if fit and grow else fit
-    with hidden(view, allowed_at(timeline, entry, pool, now), avoid) as allowed:
-        choices = (
-            [allowed]
-            if shape.reserved_for is None
-            else [allowed & calendar.own(now, end, shape.reserved_for), allowed]
-        )
-        for nodes in choices:
+        return Starts(shape.grow(fit, view, pool.usable) if grow else fit) if fit else NO_ROOM
+    with hidden(view, timeline.allowed(entry, pool.usable, now), avoid) as allowed:
+        for nodes in [allowed] if user is None else [allowed & calendar.own(now, end, user), allowed]:
             if fit := shape.attempt(view, nodes):
-                return shape.grow(fit, view, nodes) if grow else fit
+                return Starts(shape.grow(fit, view, nodes) if grow else fit)
     if not shape.attempt(view, pool.usable):
-        return None
-    starts = [each.start for each in calendar.barring(now, end, shape.reserved_for)] + [
-        each.start for each in avoid
-    ]
-    return max(starts, default=now) - now
+        return NO_ROOM
+    return KeptBack(max(now, calendar.last_start(now, end, user), *(each.start for each in avoid)) - now)
 
 
-def still_works(promise: PlannedStart, view: FreeIndex, allowed: BitMap) -> bool:
-    return bool(promise.witness) and promise.witness.ranks <= allowed and view.covers(promise.witness)
-
-
-class Projections:
-    """One projection for each pool that has needed one, kept true as jobs start and end."""
-
-    def __init__(self, timeline: Timeline, queue: PendingJobs) -> None:
-        self._timeline, self._queue = timeline, queue
-        self.by_pool: dict[NodePool, Projection] = {}
-
-    def of(self, pool: NodePool) -> Projection:
-        if pool not in self.by_pool:
-            self.by_pool[pool] = Projection(self._timeline, pool.ranks)
-        return self.by_pool[pool]
-
-    def follow(self, allocation: Allocation, held: bool) -> None:
-        for pool in self._queue.under(allocation[2]):
-            if pool not in self.by_pool:
-                continue
-            if not pool.fronts:
-                del self.by_pool[pool]
-            elif held:
-                self.by_pool[pool].held(allocation)
-            else:
-                self.by_pool[pool].released(allocation)
+def still_works(planned: PlannedStart, view: FreeIndex, allowed: BitMap) -> bool:
+    witness = planned.witness
+    return (
+        bool(witness)
+        and witness.ranks <= allowed
+        and view.covers(witness)
+        and view.cluster.in_service(witness)
+    )

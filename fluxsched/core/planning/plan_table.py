@@ -1,4 +1,4 @@
-"""Where many reservations are entered: by counts where those tell all, and else by witnesses."""
+"""Where many promises are entered: by counts where those tell all, and else by witnesses."""
 
 from bisect import bisect_right
 from math import inf
@@ -6,44 +6,43 @@ from math import inf
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.matching.shape import Shape
+from fluxsched.core.model.allocation import Allocation
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.job_class import QueueEntry
-from fluxsched.core.pending.pending_jobs import NodePool, PendingJobs
+from fluxsched.core.pending.job_class import NodePool
+from fluxsched.core.pending.pending_jobs import PendingJobs
+from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.timeline.profile import Profile
-from fluxsched.core.timeline.timeline import Allocation, Timeline
+from fluxsched.core.timeline.projection import Projections
+from fluxsched.core.timeline.timeline import PlannedStart, Timeline
 from fluxsched.core.timeline.witness import (
-    PlannedStart,
-    Projections,
+    NO_ROOM,
+    KeptBack,
+    Starts,
     Verdict,
-    allowed_at,
     fit_now,
     hidden,
     still_works,
     thrifty,
 )
 
-_CORES, _GPUS = 1, 2  # places in Machine.totals
-_MOST_TRIES = 48  # placements tried for one reservation before it goes after all the others
+_MOST_TRIES = 48  # placements tried for one promise before it goes after all the others
 _MOST_DISPLACED = 4
 _PASS_STEPS = 3000  # after these, a pass only starts jobs, and moves no more promises
 
 
 class CountedPlanTable:
-    def __init__(
-        self, timeline: Timeline, queue: PendingJobs, planned_starts: dict[int, PlannedStart]
-    ) -> None:
-        self._timeline, self._queue, self._planned_starts = timeline, queue, planned_starts
-        (self._unit,) = queue.units_in_use
-        self._held = {holder: units for holder, (_, units) in timeline.unit_counts.items()}
-        self._booked = {entry: each.entry.shape.unit_count[1] for entry, each in planned_starts.items()}
-        changes = [(end, self._held[holder]) for end, holder, _ in timeline.by_end]
-        for entry, each in planned_starts.items():
-            changes += [(each.start, -self._booked[entry]), (each.end, self._booked[entry])]
-        self._profile = Profile(timeline.free_units(queue.units_in_use) or 0, changes)
-        self._spoiled = False  # something in another currency has been held
+    def __init__(self, timeline: Timeline, pending: PendingJobs, projections: Projections) -> None:
+        self._timeline, self._pending, self._planned_starts = timeline, pending, timeline.planned_starts
+        (self._unit,) = pending.units_in_use
+        self._booked = {job: each.entry.shape.unit_count.amount for job, each in self._planned_starts.items()}
+        changes = [(each.end, each.units.amount) for each in timeline.by_end]
+        for job, promise in self._planned_starts.items():
+            changes += [(promise.start, -self._booked[job]), (promise.end, self._booked[job])]
+        self._profile = Profile(timeline.free_units(pending.units_in_use) or 0, changes)
+        self._spoiled = False  # something in another unit has been held
 
     def is_current(self) -> bool:
-        return not self._spoiled and self._unit in self._queue.units_in_use
+        return not self._spoiled and self._unit in self._pending.units_in_use
 
     def trim(self, now: float) -> None:
         self._profile.trim(now)
@@ -52,11 +51,9 @@ class CountedPlanTable:
         """Counts are cheap enough to advance every promise in full."""
 
     def follow(self, allocation: Allocation, held: bool) -> None:
-        end, holder, _ = allocation
-        if held:
-            unit, self._held[holder] = self._timeline.unit_counts[holder]
-            self._spoiled |= unit != self._unit
-        self._profile.add(-inf, end, -self._held[holder] if held else self._held.pop(holder))
+        unit, amount = allocation.units
+        self._spoiled |= held and unit != self._unit
+        self._profile.add(-inf, allocation.end, -amount if held else amount)
 
     def drop(self, promise: PlannedStart) -> None:
         del self._planned_starts[promise.entry.id]
@@ -65,7 +62,7 @@ class CountedPlanTable:
     def book(
         self, entry: QueueEntry, after: float, old: PlannedStart | None, budget: Budget
     ) -> PlannedStart | None:
-        units = entry.shape.unit_count[1]
+        units = entry.shape.unit_count.amount
         start = self._profile.earliest(units, entry.duration, after)
         self._profile.add(start, start + entry.duration, -units)
         self._booked[entry.id] = units
@@ -74,7 +71,7 @@ class CountedPlanTable:
 
     def advance(self, promise: PlannedStart, now: float, budget: Budget) -> PlannedStart:
         entry, old = promise.entry, promise.start
-        units, duration = entry.shape.unit_count[1], entry.duration
+        units, duration = entry.shape.unit_count.amount, entry.duration
         start = self._profile.earliest(units, duration, now, old)
         if start < old:
             self._profile.add(start, min(old, start + duration), -units)
@@ -83,22 +80,22 @@ class CountedPlanTable:
         return promise
 
     def admit(self, entry: QueueEntry, now: float, budget: Budget) -> Verdict:
-        until = self._profile.lasts(entry.shape.unit_count[1], now)
-        return until - now if now + entry.duration > until else self.due(PlannedStart(entry, now, []), now)
+        until = self._profile.lasts(entry.shape.unit_count.amount, now)
+        if now + entry.duration > until:
+            return KeptBack(until - now)
+        return fit_now(self._timeline, entry, self._pending.class_of(entry).pool, now)
 
     def due(self, promise: PlannedStart, now: float) -> Verdict:
-        return fit_now(self._timeline, promise.entry, self._queue.classes[promise.entry.shape].pool, now)
+        return fit_now(self._timeline, promise.entry, self._pending.class_of(promise.entry).pool, now)
 
 
 class PlacedPlanTable:
     """Counts of cores or GPUs, kept for each pool, say which times are worth a try at placing."""
 
-    def __init__(
-        self, timeline: Timeline, queue: PendingJobs, planned_starts: dict[int, PlannedStart]
-    ) -> None:
-        self._timeline, self._queue, self._planned_starts = timeline, queue, planned_starts
-        self._projections = Projections(timeline, queue)
-        self._profiles: dict[NodePool, dict[int, Profile]] = {}
+    def __init__(self, timeline: Timeline, pending: PendingJobs, projections: Projections) -> None:
+        self._timeline, self._pending, self._planned_starts = timeline, pending, timeline.planned_starts
+        self._projections = projections
+        self._profiles: dict[NodePool, dict[bool, Profile]] = {}  # of GPUs, or else of cores
         self.begin_pass()
 
     def begin_pass(self) -> None:
@@ -108,51 +105,54 @@ class PlacedPlanTable:
         self._found: dict[Shape, PlannedStart] = {}  # where the last search for each shape ended
 
     def _pool(self, entry: QueueEntry) -> NodePool:
-        return self._queue.classes[entry.shape].pool
+        return self._pending.class_of(entry).pool
 
-    def _amount(self, placement: Placement, pool: NodePool, which: int) -> int:
+    def _amount(self, placement: Placement, pool: NodePool, gpus: bool) -> int:
         if not placement.touches(pool.usable):
             return 0
         cluster = self._timeline.cluster
-        return cluster.totals(
+        held = cluster.amounts(
             placement if len(pool.usable) == len(cluster.ranks) else placement.on(pool.usable)
-        )[which]
+        )
+        return held.milligpus if gpus else held.millicores
 
-    def _profile(self, pool: NodePool, which: int, budget: Budget) -> Profile:
+    def _profile(self, pool: NodePool, gpus: bool, budget: Budget) -> Profile:
         profiles = self._profiles.setdefault(pool, {})
-        if which not in profiles:
+        if gpus not in profiles:
             timeline = self._timeline
             budget.steps -= (len(timeline.by_end) + len(self._planned_starts)) // 4
-            changes = [(end, self._amount(placement, pool, which)) for end, _, placement in timeline.by_end]
-            for each in self._planned_starts.values():
-                amount = self._amount(each.witness, pool, which)
-                changes += [(each.start, -amount), (each.end, amount)]
-            free = timeline.cluster.totals(timeline.view.available(Placement(pool.usable, {})))[which]
-            profiles[which] = Profile(free, changes)
-        return profiles[which]
+            changes = [(each.end, self._amount(each.placement, pool, gpus)) for each in timeline.by_end]
+            for promise in self._planned_starts.values():
+                amount = self._amount(promise.witness, pool, gpus)
+                changes += [(promise.start, -amount), (promise.end, amount)]
+            free = self._amount(timeline.view.available(Placement(pool.usable, {})), pool, gpus)
+            profiles[gpus] = Profile(free, changes)
+        return profiles[gpus]
 
     def _counted(self, entry: QueueEntry, after: float, before: float, budget: Budget) -> float:
         """The earliest start that counts allow. From `before` on, room is assumed."""
-        size = entry.shape.size
-        which, amount = (_GPUS, size.gpus) if size.gpus and not size.whole else (_CORES, size.cores)
-        profile = self._profile(self._pool(entry), which, budget)
-        return profile.earliest(amount, entry.duration, after, before)
+        wanted = entry.shape.size.amounts
+        gpus = bool(wanted.milligpus) and not entry.shape.size.whole
+        profile = self._profile(self._pool(entry), gpus, budget)
+        return profile.earliest(
+            wanted.milligpus if gpus else wanted.millicores, entry.duration, after, before
+        )
 
     def _worth_trying_from(self, entry: QueueEntry, now: float) -> float:
         like = self._found.get(entry.shape)
         return max(now, like.start) if like and like.entry.duration <= entry.duration else now
 
     def _count(self, start: float, end: float, placement: Placement, sign: int) -> None:
-        for pool in self._queue.under(placement):
-            for which, profile in self._profiles.get(pool, {}).items():
-                profile.add(start, end, sign * self._amount(placement, pool, which))
+        for pool in self._pending.pools.under(placement):
+            for gpus, profile in self._profiles.get(pool, {}).items():
+                profile.add(start, end, sign * self._amount(placement, pool, gpus))
 
     def trim(self, now: float) -> None:
         """Past steps cancel out as their jobs end, so there is nothing to drop."""
 
     def follow(self, allocation: Allocation, held: bool) -> None:
         self._projections.follow(allocation, held)
-        self._count(-inf, allocation[0], allocation[2], -1 if held else 1)
+        self._count(-inf, allocation.end, allocation.placement, -1 if held else 1)
 
     def drop(self, promise: PlannedStart) -> None:
         del self._planned_starts[promise.entry.id]
@@ -170,7 +170,9 @@ class PlacedPlanTable:
             if each.start < end and each.start + each.entry.duration > start
         ]
         budget.steps -= len(self._planned_starts) // 32 + len(found) // 2
-        return [each for each in found if each.witness.touches(pool.usable)]
+        if len(pool.ranks) == len(self._timeline.cluster.ranks):
+            return found
+        return [each for each in found if each.witness.touches(pool.ranks)]
 
     def _try(
         self,
@@ -181,11 +183,13 @@ class PlacedPlanTable:
         extra: PlannedStart | None = None,
     ) -> PlannedStart | None:
         timeline, pool = self._timeline, self._pool(entry)
-        projection = self._projections.of(pool)
+        projection = self._projections[pool]
         budget.steps -= 8 + projection.move(start)
         others = self._during(pool, start, start + entry.duration, budget)
         with hidden(
-            projection.view, allowed_at(timeline, entry, pool, start), [*others, extra] if extra else others
+            projection.view,
+            timeline.allowed(entry, pool.usable, start),
+            [*others, extra] if extra else others,
         ) as allowed:
             if old and still_works(old, projection.view, allowed):
                 return PlannedStart(entry, start, old.fit, old.witness)
@@ -205,9 +209,9 @@ class PlacedPlanTable:
             if not ends:
                 others = self._during(pool, time, inf, budget)
                 ends = sorted([*(each.end for each in others), *timeline.calendar.ends, inf])
-            if (time := min(self._projections.of(pool).next_end(), ends[bisect_right(ends, time)])) == inf:
+            if (time := min(self._projections[pool].next_end(), ends[bisect_right(ends, time)])) == inf:
                 return None
-        last = max([time, *ends[-2:-1], *(allocation[0] for allocation in timeline.by_end[-1:])])
+        last = max([time, *ends[-2:-1], *(allocation.end for allocation in timeline.by_end[-1:])])
         return self._try(entry, last, old, budget) if last < before else None
 
     def book(
@@ -229,8 +233,9 @@ class PlacedPlanTable:
             return promise
         self.drop(promise)
         if may_start:
-            if isinstance(fit := self.admit(entry, now, budget), list):
+            if isinstance(verdict := self.admit(entry, now, budget), Starts):
                 self._too_long_now.clear()
+                fit = verdict.fit
                 return self._enter(PlannedStart(entry, now, fit, self._timeline.cluster.join(fit)))
             self._too_long_now[entry.shape] = entry.duration
         if self._pass_steps > 0:
@@ -255,22 +260,22 @@ class PlacedPlanTable:
     def admit(self, entry: QueueEntry, now: float, budget: Budget) -> Verdict:
         timeline, pool = self._timeline, self._pool(entry)
         if not entry.shape.may_fit(timeline.view, pool.usable):
-            return None
+            return NO_ROOM
         budget.steps -= 8
         others = self._during(pool, now, now + entry.duration, budget)
         verdict = fit_now(timeline, entry, pool, now, others)
-        if isinstance(verdict, float) and isinstance(
-            least := fit_now(timeline, entry, pool, now, grow=False), list
+        if isinstance(verdict, KeptBack) and isinstance(
+            least := fit_now(timeline, entry, pool, now, grow=False), Starts
         ):
-            return least if self._displace(entry, least, others, now, budget) else verdict
+            return least if self._displace(entry, least.fit, others, now, budget) else verdict
         return verdict
 
     def _displace(
         self, entry: QueueEntry, fit: Fit, others: list[PlannedStart], now: float, budget: Budget
     ) -> bool:
-        """Place again, at the same times, the reservations that share a node with the fit."""
+        """Place again, at the same times, the promises that share a node with the fit."""
         taken = self._timeline.cluster.join(fit)
-        ranks = taken.ranks
+        ranks = self._timeline.cluster.reach(taken)
         clashing = sorted(
             (each for each in others if each.witness.touches(ranks)), key=lambda each: each.start
         )
@@ -301,4 +306,7 @@ class PlacedPlanTable:
         verdict = fit_now(
             self._timeline, entry, pool, now, self._during(pool, now, now + entry.duration, Budget(0))
         )
-        return verdict if isinstance(verdict, list) else promise.fit
+        return verdict if isinstance(verdict, Starts) else Starts(promise.fit)
+
+
+PlanTable = CountedPlanTable | PlacedPlanTable

@@ -1,0 +1,116 @@
+"""The frozen copy of the core from which a query looks ahead."""
+
+from collections.abc import Iterable
+from copy import copy
+
+from msgspec import Struct
+from pyroaring import BitMap
+
+from fluxsched.core.engine.core import Core
+from fluxsched.core.gangs.gang import GangEntry
+from fluxsched.core.model.allocation import Allocation, Owner
+from fluxsched.core.model.job_state import PARKED
+from fluxsched.core.model.settings import Settings
+from fluxsched.core.model.slices import Slices
+from fluxsched.core.model.unit_count import UNCOUNTED
+from fluxsched.core.pending.pending_jobs import PendingJobs
+from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.planning.planner import Planner
+from fluxsched.core.policies.queues import Queues
+from fluxsched.core.timeline.timeline import PlannedStart, Timeline
+
+_PREEMPTORS = 4  # how many of the first entries are checked for a start by preemption
+_SLICE_ENTRIES = 32
+
+
+class Preemptor(Struct):
+    planned: PlannedStart
+    victims: frozenset[int]
+
+
+class PlanInput(Struct):
+    now: float
+    settings: Settings
+    queues: Queues
+    timeline: Timeline  # a copy, with the nodes that were up
+    live: list[QueueEntry]  # the first entries in line, only for checking a result against them
+    entries: list[QueueEntry]  # their copies
+    further: dict[int, list[QueueEntry]]  # copies of each queued gang's members above its minimum
+    promising: bool
+    planned_starts: dict[int, PlannedStart]
+    preemptors: list[Preemptor]
+    cut: dict[Owner, list[Allocation]]  # what preemption will make of these allocations
+
+
+def twin_of(entry: QueueEntry) -> QueueEntry:
+    twin = copy(entry)
+    twin.state = PARKED
+    return twin
+
+
+def find_preemptors(core: Core, now: float) -> Slices[list[Preemptor]]:
+    """Those of the first entries that will start by preempting, each on other nodes than the ones before.
+
+    It comes before the copy is taken, and looks at the live core afresh in each slice.
+    """
+    pending, taken = core.state.pending, BitMap()
+    found: list[Preemptor] = []
+    for key in pending.first(_PREEMPTORS) if core.preemption.candidates.all else ():
+        if not pending.in_line(entry := key.entry):
+            continue
+        pool = pending.class_of(entry).pool
+        if (found or core.state.planner.may_go_next(entry.key(), pool)) and (
+            each := core.preemption.plan.find(entry, pool.usable - taken, now)
+        ):
+            planned, victims = each
+            found.append(Preemptor(planned, frozenset(job.id for victim in victims for job in victim.jobs)))
+            taken |= planned.witness.ranks
+        yield
+    return found
+
+
+def freeze(core: Core, now: float, preemptors: list[Preemptor]) -> PlanInput:
+    state, backfill = core.state, core.state.planner.backfill
+    live = [key.entry for key in state.pending.first(state.settings.plan_depth)]
+    preemptors = [each for each in preemptors if state.pending.in_line(each.planned.entry)]
+    cut = core.preemption.plan.spoken_for(now)
+    for each in preemptors:
+        for terms in filter(None, map(core.preemption.candidates.all.get, each.victims)):
+            owner = terms.job.owner
+            if not terms.pausable and (
+                held := state.timeline.allocations.get(owner)
+            ):  # a paused job comes back
+                end = min(each.planned.start, held.end)
+                cut.setdefault(owner, [Allocation(end, owner, held.placement, UNCOUNTED)])
+    return PlanInput(
+        now, state.settings, state.queues, state.timeline.copy(), live, list(map(twin_of, live)),
+        _further_members(core, live), backfill.promising, dict(backfill.promises()), preemptors, cut,
+    )  # fmt: skip
+
+
+def _further_members(core: Core, entries: list[QueueEntry]) -> dict[int, list[QueueEntry]]:
+    """Taking the oldest members of each gang to be its minimum."""
+    further, left = {}, core.settings.plan_depth
+    for entry in entries if core.gangs.all else ():
+        if isinstance(entry, GangEntry) and left > 0 and not (gang := core.gangs.all[entry.gang]).stale:
+            members = gang.further(left) if len(gang.waiting) > gang.terms.min else []
+            further[entry.id] = [
+                twin_of(job) for job in members if job.id != entry.id and not job.shape.refusal
+            ]
+            left -= len(further[entry.id])
+    return further
+
+
+def fork(plan: PlanInput, more: Iterable[QueueEntry] = (), promise_all: bool = False) -> Slices[Planner]:
+    """A planner of its own. Close it after use: it listens to its timeline, which makes a cycle."""
+    timeline = plan.timeline.copy()
+    pending, planned_starts = PendingJobs(timeline.cluster, timeline.changes), []
+    for count, entry in enumerate([*plan.entries, *more], 1):
+        pending.add(twin := copy(entry))
+        if old := plan.planned_starts.get(entry.id):
+            planned_starts.append(PlannedStart(twin, old.start, old.fit, old.witness))
+        if count % _SLICE_ENTRIES == 0:
+            yield
+    planner = Planner(timeline, pending, plan.queues, plan.settings, promise_all)
+    planner.backfill.adopt(planned_starts)
+    return planner
