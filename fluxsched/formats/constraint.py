@@ -91,8 +91,10 @@ class _Reader:
         if not isinstance(values, list):
             raise FormatError(f"the constraint operator {operator} takes a list")
         self.terms += len(values) + 1
+        if operator == "hostlist":
+            self.terms += sum(text.count(",") for text in values if isinstance(text, str))
         if self.terms > MAX_TERMS:
-            raise FormatError(f"constraints have more than {MAX_TERMS} terms")
+            raise FormatError(f"constraints have more than {MAX_TERMS} terms, or names and ranges of hosts")
         if operator in ("and", "or", "not"):
             return Constraint(operator, terms=tuple(self.read(term, depth + 1) for term in values))
         for text in values:

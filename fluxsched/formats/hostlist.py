@@ -21,6 +21,7 @@ MAX_NAME = 255  # as in DNS
 _TEXT = r"[!-+\--Z\\^-~]*"  # printable ASCII but for space, comma and brackets
 _EXPRESSION = re.compile(rf"({_TEXT})(?:\[([^\]]*)\]({_TEXT}))?(?:,|\Z)")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_PADDED_LIST = re.compile(r"\[0[0-9]")
 _UNNUMBERED = -1
 
 
@@ -203,7 +204,9 @@ class HostMap:
 
     def _read(self, hostlist: str) -> Iterator[HostRun]:
         """Each id as Flux pads it, unless the machine has its host only under the RFC's padding."""
-        for run, padded in zip(parse_hostlist(hostlist, True), parse_hostlist(hostlist), strict=True):
+        host_runs = parse_hostlist(hostlist, True)
+        as_padded = parse_hostlist(hostlist) if _PADDED_LIST.search(hostlist) else host_runs
+        for run, padded in zip(host_runs, as_padded, strict=True):
             as_rfc = run != padded and next(run.names()) not in self._by_name
             yield padded if as_rfc and next(padded.names()) in self._by_name else run
 

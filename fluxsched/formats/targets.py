@@ -4,7 +4,9 @@ from pyroaring import BitMap
 
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.hostlist import HostMap
-from fluxsched.formats.idset import format_idset, parse_idset
+from fluxsched.formats.idset import format_idset, format_runs, parse_idset, parse_runs, runs
+
+MAX_PIECES = 2**16
 
 
 class NoSuchTarget(FluxschedError):
@@ -15,9 +17,13 @@ def select_targets(text: str, known: BitMap, hosts: HostMap) -> BitMap:
     """Every target that is named must exist."""
     if not text.strip("[]"):
         raise FormatError("no targets are named: give an idset such as 0-3, or host names")
+    if text.count(",") >= MAX_PIECES:
+        raise FormatError(f"the targets are more than {MAX_PIECES:,} names and ranges: give them in parts")
     if text.lstrip("[")[0] in "0123456789-," and not any(map(str.isalpha, text)):
-        ranks = parse_idset(text)
-        unknown = format_idset(ranks - known)
+        end = known.max() + 1 if known else 0
+        ranks = parse_idset(text, below=end)
+        beyond = [(max(first, end), last) for first, last in parse_runs(text) if last >= end]
+        unknown = format_runs(runs(ranks - known) + beyond)
     else:
         ranks = hosts.ranks(text)
         unknown = hosts.first_unknown(text) or ""

@@ -41,7 +41,7 @@ def nested(depth):
     [
         ({"colour": []}, "unknown"),
         ({"properties": "ssd"}, "takes a list"),
-        ({"properties": ["a|b"]}, "bad property"),
+        ({"properties": ["a|b"]}, "is invalid"),
         ({"ranks": [0]}, "takes strings"),
         (nested(100), "nested"),
         ({"or": [{}] * 70_000}, "terms"),

@@ -97,5 +97,13 @@ def test_a_wide_request_costs_no_more_than_its_text():
     finally:
         tracemalloc.stop()
     assert parse_constraint({"ranks": ["2-16777215"] * 1000}).select(ranks, {}, hosts) == BitMap([2, 3])
+    for refused in (
+        lambda text: select_targets(text, ranks, hosts),
+        lambda text: parse_constraint({"hostlist": [text]}),
+    ):
+        with pytest.raises(FormatError, match=r"more than 65,?536"):
+            refused("n0," * 70_000)
+    with pytest.raises(NoSuchTarget, match="'4-9,4000000000'"):
+        select_targets("2-9,4000000000", ranks, hosts)
     with pytest.raises(FormatError, match="at most 255 characters"):
         hosts.ranks("a" * 256)

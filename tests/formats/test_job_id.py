@@ -39,3 +39,11 @@ def test_f58_reads_back(number):
 def test_what_is_no_id(text):
     with pytest.raises(FormatError, match="bad job id"):
         parse_job_id(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "form"), [("acrobat-academy-academy--academy-academy-academy", "words"), ("\U0001f604", "emoji")]
+)
+def test_the_forms_that_are_not_read_are_named(text, form):
+    with pytest.raises(FormatError, match=f"is in {form}.*flux job id"):
+        parse_job_id(text)
