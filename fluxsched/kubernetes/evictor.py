@@ -5,7 +5,7 @@ the budget keeps are marked as not preemptible, and it chooses again.
 """
 
 import asyncio
-from collections import Counter
+from functools import partial
 
 import structlog
 from msgspec import Struct
@@ -48,12 +48,10 @@ class Evictor:
         self._picture, self._writer, self._reporter = picture, writer, reporter
         self.budgets = Table(_read_budget, self._budget_changed)
         self._kept: dict[str, list[Pod]] = {}  # by budget
-        self._spent: Counter[str] = Counter()  # since each budget was last seen to change
         self._evicting: set[Pod] = set()
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def _budget_changed(self, key: str) -> None:
-        del self._spent[key]
         for pod in self._kept.pop(key, ()):
             self._spare(pod, False)
 
@@ -64,7 +62,7 @@ class Evictor:
     def preempt(self, victims: list[Pod], note: str) -> None:
         running = [pod for pod in victims if pod.stage in (Stage.BINDING, Stage.BOUND)]
         running = [pod for pod in running if not pod.terminating and pod not in self._evicting]
-        if not self._charge_budgets(running):
+        if not self._within_budgets(running):
             for pod in victims:
                 self._withdraw(pod)
             return
@@ -75,26 +73,23 @@ class Evictor:
                 pod.preempted = True
         self._start(running, "Preempted", note)
 
-    def _charge_budgets(self, victims: list[Pod]) -> bool:
-        """If any budget is too small, none is charged, and the pods that it keeps are spared."""
-        charges: Counter[str] = Counter()
-        all_allowed = True
+    def _within_budgets(self, victims: list[Pod]) -> bool:
+        """The pods that a budget keeps are spared until it changes."""
+        within = True
         for key, budget in self.budgets.items():
-            covered, allowed = list(filter(budget.covers, victims)), budget.allowed - self._spent[key]
-            charges[key] = len(covered)
-            if len(covered) > max(allowed, 0):
-                all_allowed = False
+            covered = list(filter(budget.covers, victims))
+            under_way = sum(map(budget.covers, self._evicting)) if covered else 0
+            if len(covered) > (allowed := max(0, budget.allowed - under_way)):
+                within = False
                 # With nothing allowed, one look at all its pods saves a search for each.
-                kept = (
-                    covered[allowed:] if allowed > 0 else filter(budget.covers, self._picture.pods.values())
-                )
+                kept = covered[allowed:] if allowed else filter(budget.covers, self._picture.pods.values())
                 for pod in kept:
                     if pod.node:
                         self._kept.setdefault(key, []).append(pod)
                         self._spare(pod, True)
-        if all_allowed:
-            self._spent += charges
-        return all_allowed
+                if under_way:  # which the budget may never count
+                    self._writer.later(_SPARED_SECONDS, partial(self._budget_changed, key))
+        return within
 
     def _withdraw(self, pod: Pod) -> None:
         """Adopting a pod again tells the scheduler that it is staying."""
@@ -134,9 +129,6 @@ class Evictor:
 
     def _refused(self, pod: Pod, fault: ApiFault) -> None:
         log.warning("an eviction was refused", pod=pod.key, why=str(fault))
-        self._spent.subtract(
-            key for key, budget in self.budgets.items() if budget.covers(pod) and self._spent[key]
-        )
         self._spare(pod, True)
         self._withdraw(pod)
         self._writer.later(_SPARED_SECONDS, lambda: self._spare(pod, False))

@@ -190,7 +190,12 @@ class Picture:
             group.succeeded[role] += phase == "Succeeded"
             group.is_ours = True
         for each in filter(None, {old, group}):
-            self._group_changed(each, has_succeeded or (bool(each.timed_out) and old is not group))
+            lowers_minimum = has_succeeded and each.terms and each.succeeded.total() <= each.terms.least
+            self.touch_group(each)
+            if lowers_minimum or (each.timed_out and old is not group):
+                each.timed_out = ""
+                for member in each.placed(Stage.WAITING):
+                    self.touch(member)
             self.groups[each.api].forget_if_empty(each)
         if old is not group:
             self.touch(pod)
