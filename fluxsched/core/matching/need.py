@@ -10,6 +10,7 @@ from fluxsched.core.model.amounts import Amounts
 from fluxsched.core.model.parts import Grouped, Part, Unit, Wanted
 from fluxsched.core.model.placement import NO_RANKS, Placement
 from fluxsched.core.resources.cluster import Cluster, union
+from fluxsched.core.resources.demand import GpuAsk
 from fluxsched.core.resources.node_type import NodeType
 from fluxsched.core.resources.topology_level import TopologyLevel
 from fluxsched.formats.errors import FormatError, quoted
@@ -29,6 +30,7 @@ class Need(Struct, eq=False):
     gpu_share: int = WHOLE  # the thousandths of each GPU that it takes at least
     drawn: Wanted = ()  # from the stocks of a unit's group or of the cluster
     drawers: int = 0  # how many of the units draw that
+    gpu_ask: GpuAsk | None = None  # what packing learns from
 
 
 class GroupedNeed(Struct, eq=False):
@@ -36,12 +38,14 @@ class GroupedNeed(Struct, eq=False):
     count: int
     needs: "list[AnyNeed]"
     eligible: BitMap
+    gpu_ask: None = None
 
 
 class CountNeed(Struct, eq=False):
     """So much of the cluster's counts, such as licences, wherever the job runs."""
 
     wanted: Wanted
+    gpu_ask: None = None
 
     @property
     def eligible(self) -> BitMap:
@@ -92,6 +96,8 @@ def resolve(
     if unit.shares_gpus and not whole_nodes:
         shares = (each.gpu_share(unit, gpu) for each in hosts for gpu in bits(each.gpu_ids))
         need.gpu_share = min(shares, default=unit.gpu_share or WHOLE)
+    if unit.gpus and not whole_nodes:
+        need.gpu_ask = GpuAsk(unit.gpus, min(need.gpu_share, WHOLE), unit.thousandths_of_cores, unit.memory)
     return need
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 from pyroaring import BitMap
 
+from fluxsched.core.matching.fragmentation import least_wasteful
 from fluxsched.core.matching.need import Need
 from fluxsched.core.model.placement import NO_RANKS, NodeShare, Placement
 from fluxsched.core.resources.arithmetic import without
@@ -17,6 +18,7 @@ _NO_SHARES: dict[int, NodeShare] = {}
 # and, where none is idle, before locality is given up.
 _PATIENCE, _LAST_PATIENCE = 8, 256
 _MOST_GROUPS = 64
+_MOST_PRICED = 16  # a job on more nodes gets them by best fit
 
 
 def place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
@@ -164,9 +166,31 @@ class _Filling:
                 self.left = 0
                 return
 
+    def use_least_wasteful(self, allowed: BitMap, units: int) -> bool:
+        """So many units on one node, if there is a reason to be careful with it."""
+        cluster, unit = self.view.cluster, self.need.unit
+        if (
+            not cluster.demand.waste
+            or unit.structured
+            or unit.alone
+            or not allowed.intersect(cluster.with_gpus)
+        ):
+            return False
+        if not (found := least_wasteful(self.need, units, self.view, allowed, cluster.demand.waste)):
+            return False
+        rank, share = found
+        if rank in self.view.idle and cluster.type_of[rank].is_filled_by(share):
+            self.whole = self.whole | BitMap([rank])
+        else:
+            self.shares[rank] = share
+        self.left -= units
+        return True
+
     def use_one_node(self, allowed: BitMap, patience: int) -> None:
         """A job that fits one node is not split over two."""
         units = self.left
+        if self.use_least_wasteful(allowed, units):
+            return
         self.use_partial(allowed, units, patience)
         if self.left and units * self.need.unit.cores <= self.view.cluster.most_cores:
             self.use_idle(self.view.idle & allowed, units)
@@ -183,6 +207,9 @@ def _fill(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
         if not need.roomy:
             if 1 < filling.left <= need.per_node:
                 filling.use_one_node(tier, patience)
+            elif cluster.demand.waste and need.per_node == 1 and filling.left <= _MOST_PRICED:
+                while filling.left and filling.use_least_wasteful(tier, 1):
+                    tier = tier - filling.whole - BitMap(filling.shares) if filling.left else tier
             if filling.left and (view.partial_cores >= need.unit.cores or not need.unit.plain):
                 filling.use_partial(tier, 1, patience)
         if filling.left:

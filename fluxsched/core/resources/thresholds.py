@@ -11,7 +11,7 @@ from copy import copy
 from pyroaring import BitMap
 
 from fluxsched.core.model.parts import Unit
-from fluxsched.core.model.placement import NodeShare
+from fluxsched.core.model.placement import NO_SHARE, NodeShare
 from fluxsched.core.resources import stocks
 from fluxsched.core.resources.arithmetic import thousandths
 from fluxsched.core.resources.node_type import NodeType
@@ -20,11 +20,18 @@ from fluxsched.formats.share import WHOLE
 
 _MOST_AMOUNTS = 128
 COUNT = "count:"
+PER_GPU = 1000  # the measures for each GPU are in these parts of a unit
+_NO_GPUS = 2**62
 
 
 def _most_gpu_memory(node_type: NodeType, free: NodeShare) -> int:
     each = [*((gpu, WHOLE) for gpu in bits(free.gpus)), *free.gpu_parts]
     return max((amount * node_type.gpu_memory(gpu) // WHOLE for gpu, amount in each), default=0)
+
+
+def _per_gpu(amount: int, free: NodeShare) -> int:
+    milligpus = thousandths(free.gpus, free.gpu_parts)
+    return PER_GPU * amount // milligpus if milligpus > 0 else _NO_GPUS
 
 
 _MEASURES: dict[str, Callable[[NodeType, NodeShare], int]] = {
@@ -36,6 +43,8 @@ _MEASURES: dict[str, Callable[[NodeType, NodeShare], int]] = {
     "core_share": lambda _, free: WHOLE if free.cores else max([0, *(part[1] for part in free.core_parts)]),
     "gpu_share": lambda _, free: WHOLE if free.gpus else max([0, *(part[1] for part in free.gpu_parts)]),
     "gpu_memory": _most_gpu_memory,
+    "millicores_per_gpu": lambda _, free: _per_gpu(thousandths(free.cores, free.core_parts), free),
+    "memory_per_gpu": lambda _, free: _per_gpu(free.memory, free),
 }
 
 
@@ -122,23 +131,44 @@ class Thresholds:
     def __init__(self, type_of: Mapping[int, NodeType], partial: dict[int, NodeShare]) -> None:
         self._type_of, self._partial = type_of, partial
         self._measures: dict[str, Measure] = {}
-        self.changed: set[int] = set()
+        self.changed: set[int] = set(partial)
+        self._remainders: dict[int, BitMap] = {}
+        self._remainders_of: dict[int, set[int]] = {}  # by rank
 
     def copy(self, partial: dict[int, NodeShare]) -> "Thresholds":
         other = Thresholds(self._type_of, partial)
         other._measures = {name: each.copy() for name, each in self._measures.items()}
-        other.changed = self.changed.copy()
+        other.changed, other._remainders_of = self.changed.copy(), self._remainders_of.copy()
+        other._remainders = {left: ranks.copy() for left, ranks in self._remainders.items()}
         return other
 
     def __getitem__(self, name: str) -> Measure:
         if self.changed:
-            for each in self._measures.values():
-                self._enter(each, self.changed)
-            self.changed.clear()
+            self._catch_up()
         if name not in self._measures:
             self._measures[name] = Measure(measure(name))
             self._enter(self._measures[name], self._partial)
         return self._measures[name]
+
+    @property
+    def remainders(self) -> Mapping[int, BitMap]:
+        """For each number of thousandths, the nodes that have just that left of some GPU."""
+        self._catch_up()
+        return self._remainders
+
+    def _catch_up(self) -> None:
+        for each in self._measures.values():
+            self._enter(each, self.changed)
+        for rank in self.changed:
+            for left in self._remainders_of.pop(rank, ()):
+                self._remainders[left].remove(rank)
+                if not self._remainders[left]:
+                    del self._remainders[left]
+            if parts := self._partial.get(rank, NO_SHARE).gpu_parts:
+                self._remainders_of[rank] = {left for _, left in parts}
+                for left in self._remainders_of[rank]:
+                    self._remainders.setdefault(left, BitMap()).add(rank)
+        self.changed.clear()
 
     def _enter(self, each: Measure, ranks: Iterable[int]) -> None:
         for rank in ranks:
