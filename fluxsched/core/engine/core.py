@@ -99,7 +99,7 @@ class Core:
         elif self.gangs.all or self.preemption.active:
             wake_at = self._decide_in_full(budget)
         elif state.planner.run(now, budget, self._lifecycle.start) and not self.preemption.candidates.all:
-            wake_at = state.planner.wake_at if state.planner.backfill.idle() else now
+            wake_at = max(now, state.planner.wake_at)
         else:
             wake_at = now
         if state.shapes.crowded:

@@ -11,7 +11,7 @@ from fluxsched.core.jobs.holdings import Holdings
 from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
-from fluxsched.core.matching.shape import JobShape
+from fluxsched.core.matching.shape import JobShape, Shape
 from fluxsched.core.model.changes import Moved
 from fluxsched.core.model.decisions import Cancelled, Deny, Refused
 from fluxsched.core.model.events import Restore, Submit
@@ -20,6 +20,7 @@ from fluxsched.core.model.placement import NOTHING, Placement
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.preemption.preemption import Preemption
 from fluxsched.core.resources.cluster import union
+from fluxsched.formats.request import Ask
 
 
 class Lifecycle:
@@ -31,7 +32,7 @@ class Lifecycle:
 
     def submit(self, event: Submit, shape: JobShape) -> None:
         state, ask = self.state, event.ask
-        if refusal := state.queues.refusal(ask) or (shape.refusal and not ask.gang and state.hopeless(shape)):
+        if (state.queues.named or shape.refusal) and (refusal := self._refusal(ask, shape)):
             state.outbox.append(Deny(event.id, refusal))
             return
         queue = state.queues[ask.queue]
@@ -45,11 +46,15 @@ class Lifecycle:
         state.jobs.waiting.add(job)
         self.gangs.join(job) if ask.gang else state.pending.add(job)
 
+    def _refusal(self, ask: Ask, shape: Shape) -> str:
+        """A member that can never fit is denied with its gang."""
+        return self.state.queues.refusal(ask) or ("" if ask.gang else self.state.hopeless(shape))
+
     def line_up(self, job: PendingJob) -> None:
         """For a job that has waited before, and is parked. The machine or the settings may since deny it."""
         state = self.state
         state.refresh(job)
-        if refusal := state.queues.refusal(job.ask) or (not job.ask.gang and state.hopeless(job.shape)):
+        if refusal := self._refusal(job.ask, job.shape):
             state.deny(job, refusal)
         else:
             self.gangs.join(job) if job.ask.gang else state.pending.add(job)
@@ -116,7 +121,8 @@ class Lifecycle:
         job = self.holding(job_id)
         if ranks is None or not (kept := job.placement.ranks - ranks):
             self._end(job)
-            self.holdings.learn_from(job)
+            if self.state.queues.learn:
+                self.holdings.learn_from(job)
         elif job.placement.ranks != kept:
             self.holdings.shrink_to(job, job.placement.on(kept))
             self.ending(job)

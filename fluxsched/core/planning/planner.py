@@ -54,6 +54,7 @@ class Planner:
             else HeadReservations(timeline, pending, queues)
         )
         self._any_shortest_first = any(queue.policy.shortest_first for queue in queues.all)
+        self._all_may_pass = all(queue.policy.backfills and not queue.backfill_depth for queue in queues.all)
         self._in_order: list[SortKey] = []  # a heap of the classes' turns
         self._by_duration: list[_ByDuration] = []  # and another
         self._held: dict[JobClass, None] = {}  # they fit, but a plan keeps them back
@@ -70,7 +71,11 @@ class Planner:
 
     @property
     def wake_at(self) -> float:
-        return min(self.backfill.wake_at, self.pending.next_overdue)
+        """For after a run that has finished."""
+        backfill, overdue = self.backfill, self.pending.next_overdue
+        if not backfill.promising:
+            return overdue
+        return min(backfill.wake_at, overdue) if backfill.idle() else -inf
 
     @property
     def idle(self) -> bool:
@@ -95,17 +100,18 @@ class Planner:
             elif not job_class.blocked:
                 self._wake(job_class)
             if self._held or self._any_shortest_first:
-                self._next_in_line(change.key, job_class.pool)
+                fronts = job_class.pool.fronts
+                if not fronts or change.key < fronts[0]:
+                    self._next_in_line(job_class.pool)
         elif self.pending.size:
             if type(change) is Released:
                 for pool in self.pending.pools.under(change.allocation.placement):
-                    self._wake_for(pool, change.allocation.placement)
+                    if pool.by_size:
+                        self._wake_for(pool, change.allocation.placement)
             if self._held:
                 self._loosen()
 
-    def _next_in_line(self, left: SortKey, pool: NodePool) -> None:
-        if pool.fronts and pool.fronts[0] < left:
-            return
+    def _next_in_line(self, pool: NodePool) -> None:
         self._loosen()
         for other in self.pending.pools.touching(pool.ranks) if self._any_shortest_first else ():
             if other.fronts and not (front := self.pending.class_of(other.fronts[0].entry)).blocked:
@@ -113,8 +119,6 @@ class Planner:
 
     def _wake_for(self, pool: NodePool, freed: Placement) -> None:
         """Wake the classes that counts say could now fit, and that could use a freed node."""
-        if not pool.by_size:
-            return
         idle, cores, gpus = self.timeline.view.most(pool.usable)
         node_cores, node_gpus = self.timeline.view.most_on_a_node(freed)
         for whole, wanted, _, job_class in pool.by_size:
@@ -180,7 +184,7 @@ class Planner:
 
     def admit(self, key: SortKey, pool: NodePool, leading: bool, now: float, budget: Budget) -> Verdict:
         """May raise OutOfSteps, to be asked again."""
-        if leading or self._may_pass(key, pool):
+        if leading or self._all_may_pass or self._may_pass(key, pool):
             return self.backfill.admit(key, pool, leading, now, budget)
         entry, user = key.entry, key.entry.shape.reserved_for
         if user is None:
@@ -190,7 +194,6 @@ class Planner:
         return Starts(fit) if fit else KeptBack(inf)
 
     def _may_pass(self, key: SortKey, pool: NodePool) -> bool:
-        """For an entry that does not lead."""
         queue = self._queues[pool.queue]
         if queue.policy.backfills and not 0 < queue.backfill_depth < self.pending.size:
             return True

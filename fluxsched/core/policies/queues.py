@@ -28,6 +28,7 @@ POLICY_CLASSES: dict[PolicyName, type[Policy]] = {
     "hybrid": classic.Hybrid,
     "swift": Swift,
 }
+_MOST_LABELS = 64
 
 
 class NamedQueue(Struct):
@@ -60,7 +61,7 @@ class Queues(dict[str, NamedQueue]):
         plugin = load_order(settings.order) if settings.order else None
         self.policies: dict[str, Policy] = {}
         self.all: list[NamedQueue] = []
-        self._named = bool(settings.queues)
+        self.named = bool(settings.queues)
         for spec in settings.queues or [QueueSpec("")]:
             name = spec.policy or settings.policy
             policy = self.policies.setdefault(name, earlier.get(name) or POLICY_CLASSES[name]())
@@ -80,16 +81,21 @@ class Queues(dict[str, NamedQueue]):
             )
             self.all.append(queue)
             self.update(dict.fromkeys([spec.name, *spec.aliases], queue))
-        if self._named and settings.default_queue and settings.default_queue not in self:
+        if self.named and settings.default_queue and settings.default_queue not in self:
             raise FluxschedError(f"the default queue cannot be used: {self._unknown(settings.default_queue)}")
-        self._default = self.get(settings.default_queue) or self.all[0]
-        by_name = [("", self._default), *self.items()]
+        self.default = self.get(settings.default_queue) or self.all[0]
+        self.learn = any(policy.learns for policy in self.policies.values())
+        by_name = [("", self.default), *self.items()]
         # Where these differ between two settings, the waiting jobs must be filed or ranked again.
         self.filing = [(name, queue.scope, queue.longest) for name, queue in by_name]
         self.ordering = settings.order, {name: queue.policy for name, queue in by_name if queue.policy.learns}
 
     def __missing__(self, name: str) -> NamedQueue:
-        return self._default
+        if (
+            not self.named and len(self) < _MOST_LABELS
+        ):  # the name is only a label, and is likely to come again
+            self[name] = self.default
+        return self.default
 
     def learned(self) -> dict[str, Any]:
         return {name: policy.state() for name, policy in self.policies.items() if policy.learns}
@@ -103,7 +109,7 @@ class Queues(dict[str, NamedQueue]):
 
     def refusal(self, ask: Ask) -> str:
         """Why the job's queue does not take it; empty if it does."""
-        if not self._named:
+        if not self.named:
             return ""
         if ask.queue and ask.queue not in self:
             return unsatisfiable(self._unknown(ask.queue))
