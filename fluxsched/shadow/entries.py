@@ -16,6 +16,7 @@ from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.resource_set import R, RLite
 
 VERSION = 1
+PURGED = "purged"  # the job ended while the shadow was away, and Flux has forgotten how
 
 _OPENING = re.compile(r'\s*\{[^{}\n]*"type"\s*:\s*"shadow"')
 
@@ -87,7 +88,7 @@ class Alloc(JobEntry):
 class Raise(JobEntry):
     """An exception that ends the job."""
 
-    kind: str  # "alloc" is the scheduler's denial
+    kind: str  # "alloc" is the scheduler's denial; or PURGED
 
 
 class Free(JobEntry):

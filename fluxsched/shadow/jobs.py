@@ -27,11 +27,19 @@ class JobWatcher:
     def catch_up(self, job: ActiveJob) -> None:
         """Takes all of a job's events so far, of which the record may have the first."""
         record = self._record
+        record.unended.discard(job.id)
         if (latest := record.latest.get(job.id)) is not None:
             job.events = [each for each in job.events if each.name != "submit" and each.timestamp > latest]
         elif any(each.name in ("free", "clean") and each.timestamp < record.began for each in job.events):
             return
         self.follow(job)
+
+    def caught_up(self) -> None:
+        record = self._record
+        for job_id in sorted(record.unended):
+            record.add(entries.Raise(record.ended, job_id, entries.PURGED))
+        record.unended.clear()
+        record.latest.clear()
 
     def follow(self, job: ActiveJob) -> None:
         for event in job.events:

@@ -22,8 +22,10 @@ class Record:
         self._unwritten = bytearray()
         self._states: dict[type, bytes] = {}
         self.began = self.nodes_at = now
+        self.ended = 0.0
         self.is_new = True
         self.latest: dict[int, float] = {}  # the time of each job's last event, as of `read_back`
+        self.unended: set[int] = set()
         self.in_housekeeping: dict[int, str] = {}
         try:
             self._file = open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b")  # noqa: SIM115
@@ -57,17 +59,21 @@ class Record:
             yield line.decode(errors="replace")
 
     def _learn(self, entry: Entry) -> None:
+        self.ended = max(self.ended, entry.time)
         match entry:
             case entries.Shadow():
                 self.began, self.nodes_at, self.is_new = entry.time, entry.time, False
             case entries.Submit():  # its time is from another host's clock
                 self.latest[entry.id] = 0.0
+                self.unended.add(entry.id)
             case entries.Housekeeping():
                 self.in_housekeeping[entry.id] = entry.ranks
                 if not entry.ranks:
                     del self.in_housekeeping[entry.id]
             case entries.JobEntry():
                 self.latest[entry.id] = entry.time
+                if isinstance(entry, entries.Free | entries.Raise):
+                    self.unended.discard(entry.id)
             case _:
                 self._is_change(entry)
 

@@ -116,7 +116,7 @@ class _Connection:
                 jobs.catch_up(job)
             else:
                 self.is_watching = True
-                record.latest.clear()
+                jobs.caught_up()
                 record.add(entries.Watch(time.time()))
                 record.flush()
                 self._say("watching" if record.is_new else "watching again, and caught up")

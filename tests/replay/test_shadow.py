@@ -10,6 +10,7 @@ from fluxsched.core import POLICIES
 from fluxsched.fluxion.survey import JobEvent
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.jobspec_builder import build_resources
+from fluxsched.shadow.jobs import JobWatcher
 from fluxsched.shadow.nodes import NodeWatcher, Status
 from fluxsched.shadow.record import Record
 
@@ -192,3 +193,15 @@ def test_a_drain_that_flux_has_dropped_from_its_history_is_still_recorded(tmp_pa
     record.close()
     lines = [json.loads(line) for line in (tmp_path / "seen").read_text().splitlines()[1:]]
     assert [(line["time"], line["down"]) for line in lines] == [(1000, "1-2"), (1100, "2")]
+
+
+def test_a_job_that_flux_purged_during_a_gap_does_not_hold_its_nodes_for_ever(replay, tmp_path):
+    path, lines = tmp_path / "seen", [*opening(), *job(1, 1010, 1010, nodes=2), entry("leave", 1050)]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    record = Record(path, 2000.0)
+    record.read_back()
+    JobWatcher(record).caught_up()
+    record.close()
+    lines = [*map(json.loads, path.read_text().splitlines()), *job(2, 2010, 2010, 2020)]
+    figures, rows = replay(lines, "--policy", "fcfs")
+    assert (rows["1"]["end"], figures["max_wait"]) == (1050, 0)

@@ -194,7 +194,7 @@ def _follow(life: _Life, entry: entries.JobEntry) -> None:
             life.estimate = life.estimate or entry.start
         case entries.Alloc():
             life.alloc = entry
-        case entries.Raise() if not life.alloc and life.end is None:
+        case entries.Raise() if life.end is None and (not life.alloc or entry.kind == entries.PURGED):
             life.end, life.denied = entry.time, entry.kind == "alloc"
         case entries.Free():
             life.end = entry.time

@@ -33,6 +33,15 @@ class AmbiguousError(FormatError):
     """A value with two readings, between which a later row may still decide."""
 
 
+class _Calendar(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """01/01/70 is how a log writes a time that never came, whatever year it is now."""
+        return year if year >= 100 else year + (1900 if year >= 70 else 2000)
+
+
+_PARSER = parser.parser(_Calendar())
+
+
 class Spelling:
     """How one file writes its values. What a value shows beyond doubt holds for the doubtful ones."""
 
@@ -123,7 +132,7 @@ class Spelling:
         day_first = bool(order and self._is_day_first(int(order[1]), int(order[3]), text))
         # What the text lacks comes from the default, so a part of a date gives two answers.
         date, again = (
-            parser.parse(text, default=datetime(year, year, year), dayfirst=day_first) for year in (1, 3)
+            _PARSER.parse(text, default=datetime(year, year, year), dayfirst=day_first) for year in (1, 3)
         )
         if (
             len(text) > _LONGEST_TEXT
