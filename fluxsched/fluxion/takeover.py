@@ -1,7 +1,7 @@
 """Fluxion's settings as this scheduler's, with the same meaning. Ours win where they are given."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -29,6 +29,15 @@ class Takeover(Struct):
     taken: list[str] = field(default_factory=list)  # each means the same here, or nothing
     overridden: list[str] = field(default_factory=list)  # by our own configuration
     unmatched: list[str] = field(default_factory=list)  # each has no counterpart
+
+
+class _Line(NamedTuple):
+    """One queue's policy."""
+
+    theirs: str  # in Fluxion's words
+    policy: Any
+    reservation_depth: int
+    backfill_depth: int
 
 
 def take_over(
@@ -91,10 +100,16 @@ class _Reading:
         usual = {key: qmanager.pop(key, "") for key in LINE_OPTIONS}
         own = {key: pairs(qmanager.pop(f"{key}-per-queue", ""), None, ":") for key in LINE_OPTIONS}
         self.found.unmatched += [f"{key} = {value}: it is ignored" for key, value in qmanager.items()]
-        theirs, policy, depth = self._line(usual)
-        self._set(theirs, "policy", policy)
-        if policy == "hybrid":
-            self._set(f"a reservation depth of {depth}", "reservation_depth", depth)
+        line = self._line(usual)
+        self._set(line.theirs, "policy", line.policy)
+        if line.policy == "hybrid":
+            self._set(
+                f"a reservation depth of {line.reservation_depth}",
+                "reservation_depth",
+                line.reservation_depth,
+            )
+        if line.backfill_depth:
+            self._set(f"queue-depth = {line.backfill_depth}", "backfill_depth", line.backfill_depth)
         lines = {}
         for name in sorted({name for values in own.values() for name in values}):
             if name in queues and "parent" not in table(queues, name):
@@ -102,14 +117,13 @@ class _Reading:
             else:
                 self.found.taken.append(f"the settings for {name} are not needed: it is no queue of its own")
         self.queues(queues, lines)
-        from_fluxion = {line[1] for line in lines.values()}
+        from_fluxion = {each.policy for each in lines.values()}
         if "scheduler.policy" not in self._given:
-            from_fluxion.add(policy)
+            from_fluxion.add(line.policy)
         if from_fluxion & {"conservative", "hybrid"}:
             self._set("Fluxion's order of priority before age", "priority_passes", True)
 
-    def _line(self, line: Options) -> tuple[str, Any, int]:
-        """Fluxion's words for one queue, and our policy and reservation depth for them."""
+    def _line(self, line: Options) -> _Line:
         policy = line["queue-policy"] or "fcfs"
         theirs = f"queue-policy = {policy}"
         if policy not in _POLICIES:
@@ -121,20 +135,19 @@ class _Reading:
             else:
                 self._unmatched(f"{key} = {value}: it is ignored")
         seen = min(depths.get("queue-depth", _ANY), depths.get("max-queue-depth", _ANY))
-        if policy != "fcfs" and seen < self.found.settings.plan_depth:
-            self._unmatched(f"queue-depth = {seen}: a job is backfilled from any depth of the queue")
-        elif policy != "fcfs" and seen == _ANY and _DEEPER not in self.found.taken:
+        if policy != "fcfs" and seen == _ANY and _DEEPER not in self.found.taken:
             self.found.taken.append(_DEEPER)
         most = min(seen, depths.get("max-reservation-depth", _ANY))
+        depth = min(most, depths.get("reservation-depth", _HYBRID_DEPTH))
         if policy == "conservative" and most < self.found.settings.plan_depth:
-            return f"{theirs} to a depth of {most}", "hybrid", most
-        return theirs, policy, min(most, depths.get("reservation-depth", _HYBRID_DEPTH))
+            theirs, policy, depth = f"{theirs} to a depth of {most}", "hybrid", most
+        return _Line(theirs, policy, depth, 0 if seen == _ANY else seen)
 
     def _unmatched(self, text: str) -> None:
         if text not in self.found.unmatched:  # each queue reads the usual parameters again
             self.found.unmatched.append(text)
 
-    def queues(self, queues: dict[str, Any], lines: dict[str, tuple[str, Any, int]]) -> None:
+    def queues(self, queues: dict[str, Any], lines: dict[str, _Line]) -> None:
         """Each of Flux's queues is a line of its own. Flux enforces their limits itself."""
         specs = {each.name: each for each in self.found.settings.queues}
         parents = {name: table(queues, name).get("parent") for name in queues}
@@ -143,16 +156,15 @@ class _Reading:
             requires = tuple(map(str, table(queues, parents[name] or name).get("requires", ())))
             spec = QueueSpec(name, Constraint("properties", requires) if requires else None)
             spec = replace(spec, aliases=tuple(sorted(each for each in aliases if parents[each] == name)))
-            if name in lines:
-                spec = replace(spec, policy=lines[name][1], reservation_depth=lines[name][2])
+            if line := lines.get(name):
+                depths = {"reservation_depth": line.reservation_depth, "backfill_depth": line.backfill_depth}
+                spec = replace(spec, policy=line.policy, **depths)
             if name in specs:
                 written = {
                     key: value for key, value in asdict(specs[name]).items() if value not in (None, ())
                 }
                 spec = replace(spec, **written)
-            if name in lines:
-                self._report(
-                    f"{lines[name][0]} for {name}", f"queues.{name}.policy", lines[name][1], spec.policy
-                )
+            if line:
+                self._report(f"{line.theirs} for {name}", f"queues.{name}.policy", line.policy, spec.policy)
             specs[name] = spec
         self.found.settings = replace(self.found.settings, queues=tuple(specs.values()))

@@ -88,7 +88,16 @@ def restoration(
         ask = None
     devices = tuple(granted_devices(r, key))
     return events.Restore(
-        job.id, ask, job.userid, job.priority, job.t_submit, entries, held.starttime, held.expiration, devices
+        job.id,
+        ask,
+        job.userid,
+        job.priority,
+        job.t_submit,
+        entries,
+        held.starttime,
+        held.expiration,
+        devices,
+        job.permanent,
     )
 
 

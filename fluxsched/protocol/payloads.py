@@ -46,6 +46,7 @@ class HelloResponse(_Payload):
     """One job that holds resources. Without a broker it also carries the job's `R` and `jobspec`.
 
     `paused` is beyond the RFCs: the job has been told to stop, and waits for the scheduler's SIGCONT.
+    So is `permanent`: the job is not expected ever to end, like a Kubernetes DaemonSet's pod.
     So is `sched.adopt`, which brings the same news later, of a job that somebody else has placed.
     """
 
@@ -57,6 +58,7 @@ class HelloResponse(_Payload):
     R: Raw = Raw()
     jobspec: Raw = Raw()
     paused: bool = False
+    permanent: bool = False
 
 
 class ReadyRequest(_Payload):

@@ -4,6 +4,7 @@ import errno
 
 import pytest
 
+from fluxsched.core import JobState, status
 from fluxsched.fluxion.conversation import FluxConversation
 from fluxsched.fluxion.site import FILE_NAME, Site
 from fluxsched.formats.errors import FluxschedError
@@ -115,3 +116,36 @@ def test_private_mode_keeps_the_other_job_out_of_a_preemptions_note(tmp_path):
     victim = flux.start().run(nodes(4), priority=1, **{"preemptible-after": 0})
     flux.waiting(nodes(4))
     assert victim.exceptions[0]["note"] == "preempted for another job"
+
+
+def test_a_job_in_housekeeping_is_ending(tmp_path):
+    flux = Flux(tmp_path).start()
+    ended, running = flux.run(nodes(2)), flux.run(nodes(2))
+    flux.housekeeping = [ended]
+    flux.poll()
+    states = [status.state_of(flux.core, job.id) for job in (ended, running)]
+    assert states == [JobState.ENDING, JobState.RUNNING]
+
+
+def test_a_drive_that_is_marked_down_is_not_granted_and_a_granted_one_is_recovered(tmp_path):
+    def with_drives(gib):
+        return cores(1) | {"with": [nodes(1), {"type": "ssd", "count": gib, "exclusive": True}]}
+
+    flux = Flux(tmp_path, chassis_with_drives()).start()
+    flux.mark("chassis0/ssd1", "down")
+    first, second = flux.run(with_drives(150)), flux.waiting(with_drives(200))
+    assert ranks_of(first.r) == [2] and flux.start() and second.verdict is None
+    flux.mark("chassis0/ssd1", "up")
+    assert ranks_of(second.r) == [0]
+    third = flux.waiting(with_drives(100))
+    flux.free(first)
+    assert flux.settle() and third.verdict == GRANT
+
+
+def test_a_gpu_is_marked_by_the_path_that_fluxion_gives_it(tmp_path):
+    inventory = resource_set("0")
+    inventory["execution"]["R_lite"][0]["children"]["gpu"] = "0-1"
+    flux = Flux(tmp_path, inventory).start()
+    flux.mark("n0/gpu0", "down")
+    assert flux.run(ONE_GPU).r["execution"]["R_lite"][0]["children"]["gpu"] == "1"
+    flux.waiting(ONE_GPU)

@@ -64,6 +64,11 @@ def test_the_depths_bound_the_promises_and_priority_passes_them(table, policy, d
     assert settings == Settings(policy, reservation_depth=depth, priority_passes=True)
 
 
+def test_a_written_queue_depth_bounds_the_backfill():
+    found = taken('sched-fluxion-qmanager = { queue-policy = "easy", queue-params.queue-depth = 100 }')
+    assert found.settings == Settings("easy", backfill_depth=100) and not found.unmatched
+
+
 def test_ours_win_where_they_are_given():
     text = """sched-fluxion-qmanager.queue-policy = "hybrid"
     sched-fluxion-resource = { match-policy = "lonodex", match-format = "rv1" }"""
@@ -76,11 +81,11 @@ def test_ours_win_where_they_are_given():
 def test_each_queue_is_a_line_and_a_virtual_one_shares_its_parents():
     assert taken(QUEUES).settings.queues == (
         QueueSpec("batch", Constraint("properties", ("big",)), aliases=("soon",)),
-        QueueSpec("debug", None, "hybrid", 3),
+        QueueSpec("debug", None, "hybrid", 3, backfill_depth=0),
     )
     ours = Settings(queues=(QueueSpec("debug", policy="sjbf", exclusive=False),))
     found = taken(QUEUES, ours)
-    assert found.settings.queues[0] == QueueSpec("debug", None, "sjbf", 3, False)
+    assert found.settings.queues[0] == QueueSpec("debug", None, "sjbf", 3, False, backfill_depth=0)
     assert found.settings.queues[1].name == "batch" and "queues.debug.policy = sjbf" in found.overridden[0]
 
 

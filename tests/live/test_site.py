@@ -9,6 +9,7 @@ import pytest
 
 from fluxsched.fluxion.broker import API_TOPIC, Refusal, open_broker
 from tests.daemon.running import command, until
+from tests.fluxion.test_conversation import chassis_with_drives
 from tests.live.instance import SIMPLE, Instance, needs_flux
 
 pytestmark = needs_flux
@@ -18,7 +19,8 @@ fake-resources = { nnodes = 2, cores-per-node = 4 }
 access = { allow-guest-user = true, private-mode = true }
 sched-fluxion-resource.match-policy = "lonodex"
 """
-STRANGER, GUEST, ADMIN = 4242, 2, 8
+STRANGER = 4242
+OWNER, GUEST, ADMIN = 1, 2, 8
 
 
 def check(flux, *options):
@@ -32,7 +34,7 @@ def ask(flux, topic, payload, user, roles=GUEST):
 
     async def asking():
         with closing(await open_broker(flux.environment["FLUX_URI"])) as broker:
-            return json.loads((await broker.ask(topic, payload, user=user, roles=roles)).payload)
+            return json.loads((await broker.ask(topic, payload, user=user, roles=roles)).payload or b"{}")
 
     return asyncio.run(asking())
 
@@ -116,3 +118,26 @@ def test_a_queue_that_is_added_takes_jobs_at_once_and_nodes_stay_whole(flux, swi
     flux("config reload")
     flux("queue start --all")
     assert flux.holds(flux.run("-n1 -q new"))["R_lite"][0]["children"]["core"] == "0-3"
+
+
+def test_fluxions_arguments_and_marks_are_taken_over_and_outlast_kill_9(tmp_path):
+    (tmp_path / "R").write_text(json.dumps(chassis_with_drives()))
+    config = f"""resource = {{ path = "{tmp_path}/R", noverify = true, norestrict = true }}
+    modules.resource.args = ["monitor-force-up"]"""
+    with Instance(config=config) as flux:
+        if "fluxion" not in flux("module list"):
+            pytest.skip("needs Fluxion")
+        flux("module reload sched-fluxion-qmanager queue-policy=hybrid policy-params=reservation-depth=5")
+        for method, payload in [
+            ("set_status", {"resource_path": "/cluster0/chassis0/ssd1", "status": "down"}),
+            ("set_status", {"resource_path": "/cluster0/chassis1", "status": "down"}),
+            ("set_property", {"sp_resource_path": "/cluster0/chassis0/n1", "sp_keyval": "fast=yes"}),
+        ]:
+            ask(flux, f"sched-fluxion-resource.{method}", payload, os.getuid(), OWNER)
+        flux.serve("--replace")
+        flux.kill_daemon()
+        flux.serve()
+        stats = json.loads(flux("module stats sched"))
+        assert (stats["policy"], stats["up"]) == ("hybrid", "0-1")
+        assert "chassis0/ssd1" in str(call(flux, os.getuid(), "drained"))
+        assert flux.ranks(flux.run("-n1 --requires=fast")) == "1"

@@ -74,6 +74,7 @@ class Manager:
         self.heard, self.modules, self.outbox = [], [], []
         self.eventlog = None
         self.held_jobs = 0
+        self.first_news = {}
         self.ready = False
 
     def send(self, message):
@@ -195,7 +196,8 @@ class Manager:
 
     def _acquire(self, message, payload):
         self.stream, self.ready = message, False
-        return {"resources": self.inventory, "up": self.inventory["execution"]["R_lite"][0]["rank"]}
+        up = ",".join(each["rank"] for each in self.inventory["execution"]["R_lite"][:1])
+        return {"resources": self.inventory, "up": up} | self.first_news
 
     def _sched_hello(self, message, payload):
         assert payload == {"partial-ok": True}

@@ -6,7 +6,17 @@ from fluxsched.formats.errors import FluxschedError
 from fluxsched.protocol.conversation import ShutDown
 from fluxsched.protocol.link import LinkLost
 from fluxsched.protocol.services import Taken
-from tests.protocol.scripted import DENY, GRANT, PAUSABLE, Talk, cores, nodes, ranks_of, resource_set
+from tests.protocol.scripted import (
+    DENY,
+    GRANT,
+    PAUSABLE,
+    Talk,
+    cores,
+    jobspec,
+    nodes,
+    ranks_of,
+    resource_set,
+)
 
 FLUXION = [
     {"name": "sched-fluxion-resource", "services": []},
@@ -231,3 +241,30 @@ def test_updates_deny_or_delay_and_a_bad_one_changes_nothing(talk):
     talk.update(up="3", down="3", shrink="3")
     talk.settle()
     assert job.verdict == DENY
+
+
+def test_nodes_join_an_empty_machine_and_a_job_that_waited_for_them_starts(talk):
+    talk.inventory = {"version": 1, "execution": {"R_lite": [], "nodelist": []}}
+    talk.first_news = {"growing": True}
+    job = talk.start().waiting(
+        cores(1) | {"with": [cores(1)["with"][0], {"type": "memory", "count": 512, "unit": "MiB"}]}
+    )
+    talk.update(add=resource_set("0"), topology=[[["0", [[], 256]]]], up="0")
+    talk.update(add=resource_set("1"), topology=[[["1", [[], 1024]]]])
+    assert talk.settle() and job.verdict is None
+    talk.update(up="1")
+    assert talk.settle() and ranks_of(job.r) == [1]
+
+
+def test_a_node_that_changes_stays_up_and_keeps_its_jobs(talk):
+    running, waiting = talk.run(cores(15)), talk.waiting(cores(3))
+    talk.update(add=resource_set("3", cores="0-5"))
+    assert talk.settle() and ranks_of(waiting.r) == [3] and running.id in talk.core.running
+
+
+def test_an_adopted_job_holds_its_resources_until_it_is_freed(talk):
+    foreign = talk.new_job(jobspec(nodes(3)), priority=-5)
+    talk.tell("sched.adopt", foreign.header | {"R": resource_set("0-2"), "jobspec": foreign.spec})
+    job = talk.waiting(nodes(2))
+    talk.free(foreign)
+    assert talk.settle() and job.verdict == GRANT
