@@ -4,8 +4,10 @@ with Client() as client, client.allocate(nodes=2, gpus=4) as lease:
     print(lease.hosts, lease.gpus)
 """
 
-from fluxsched.api.client.async_client import AsyncClient, make_jobspec
-from fluxsched.api.client.blocking import Client, Lease
+from fluxsched.api.client.async_client import AsyncClient
+from fluxsched.api.client.blocking import Client, Gang, Lease
+from fluxsched.api.client.gang import AsyncGang
+from fluxsched.api.client.jobspecs import make_jobspec
 from fluxsched.api.client.lease import AsyncLease, JobEnded, LeaseEvent
 from fluxsched.api.schema.messages import Event, Job, Notice, Resources, Scaled, UserUsage
 from fluxsched.api.schema.rpc import ApiError, Code, Method, Unreachable
@@ -14,11 +16,13 @@ from fluxsched.formats.errors import FluxschedError
 __all__ = [
     "ApiError",
     "AsyncClient",
+    "AsyncGang",
     "AsyncLease",
     "Client",
     "Code",
     "Event",
     "FluxschedError",
+    "Gang",
     "Job",
     "JobEnded",
     "Lease",

@@ -2,87 +2,76 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 import click
 
+from fluxsched.api.schema import batch_messages as sets
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
-from fluxsched.api.schema.messages import FINISHED, Job
+from fluxsched.api.schema.id_sets import Runs, idset_of_runs, parse_ids
+from fluxsched.api.schema.messages import FINISHED, Job, has_failed
 from fluxsched.api.schema.rpc import Method
 from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
+from fluxsched.cli.job_ids import is_short_list, jobs_argument, spelt_out
+from fluxsched.cli.job_table import job_table
 from fluxsched.cli.output import json_option, show, show_json, table, user_name
 from fluxsched.cli.times import from_now, span
 from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.job_id import parse_job_id
 
 T = TypeVar("T")
 
 _FINISHED_SHOWN = 1000
-_CAUSES = {"failed": "it failed"}
-_HEADER = ("ID", "USER", "NAME", "GANG", "STATE", "PRIO", "NODES", "CORES", "GPUS", "TIME", "LIMIT", "INFO")
+_FOR_SETS = {api.CANCEL: sets.CANCEL_MANY, api.HOLD: sets.HOLD_MANY, api.UNHOLD: sets.UNHOLD_MANY}
 
 
 @click.command()
-@job_argument("ids", "[JOB]...", nargs=-1)
+@jobs_argument("[JOB]...")
 @click.option("-a", "--all", "everything", is_flag=True, help=f"Also the last {_FINISHED_SHOWN} that ended.")
+@click.option("--failed", is_flag=True, help="Only those that ran and failed, with their logs.")
 @click.option("-u", "--user", type=parsed(user_id), metavar="USER", help="Only this user's.")
 @click.option("--state", "states", type=click.Choice(get_args(api.State)), multiple=True, help="Only these.")
+@click.option("--tasks", is_flag=True, help="A row for each task of an array.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only the ids.")
 @json_option
 @connected
 def jobs(
     daemon: Daemon,
-    ids: tuple[int, ...],
+    runs: Runs,
     everything: bool,
+    failed: bool,
     user: int | None,
     states: tuple[str, ...],
+    tasks: bool,
     quiet: bool,
     as_json: bool,
 ) -> None:
-    """List the active jobs, or the given ones."""
+    """List the active jobs, or the given ones. An array is one row."""
     ended = _FINISHED_SHOWN if everything or FINISHED.intersection(states) else 0
-    found = [] if ids else daemon.client.jobs(user=user, finished=ended)
+    found = api.Jobs([])
+    if not runs:
+        found = daemon.call(api.JOBS, api.JobFilter(user, api.MAX_SUBMIT if failed else ended, failed))
 
-    def report() -> None:
-        chosen = [job for job in found if user in (None, job.user) and (not states or job.state in states)]
+    def report(named: list[Job]) -> None:
+        chosen = [
+            job
+            for job in found.jobs or named
+            if user in (None, job.user)
+            and (not states or job.state in states)
+            and (has_failed(job) or not failed)
+        ]
+        arrays = [] if states else found.arrays
         if as_json:
-            show_json(api.Jobs(chosen))
+            show_json(api.Jobs(chosen, arrays))
         elif quiet:
             show(daemon.label(job.id) for job in chosen)
-        elif found or not ids:
-            show(job_table(daemon, chosen))
+        elif named or not runs:
+            show(job_table(daemon.label, chosen, [] if tasks else arrays))
 
-    daemon.for_each(ids, lambda job_id: found.append(daemon.client.job(job_id)), report)
-
-
-def job_table(daemon: Daemon, records: Iterable[Job]) -> Iterator[str]:
-    now = time.time()
-    return table(_HEADER, (_row(daemon, job, now) for job in records))
-
-
-def _row(daemon: Daemon, job: Job, now: float) -> tuple[object, ...]:
-    if job.state == "pending":
-        info = [f"starts {from_now(job.t_estimate, now)}" if job.t_estimate else "", job.reason_pending]
-    else:
-        doing = job.notice and ("ending" if job.notice.action == "end" else "hibernating")
-        note = job.note or _CAUSES.get(job.cause, "")
-        info = [job.hosts, doing or "", note if job.notice or job.state in FINISHED else ""]
-    return (
-        daemon.label(job.id),
-        user_name(job.user),
-        job.name,
-        job.gang,
-        job.state,
-        job.priority,
-        job.nodes or "-",
-        job.cores,
-        job.gpus,
-        span((job.t_end or now) - job.t_start) if job.t_start else "-",
-        span(job.duration) if job.duration else "-",
-        "; ".join(filter(None, info)),
-    )
+    daemon.call_each(api.JOB, [api.JobRef(job_id) for job_id in spelt_out(runs)], report)
 
 
 def _report(changed: list[Job], as_json: bool) -> None:
@@ -90,12 +79,20 @@ def _report(changed: list[Job], as_json: bool) -> None:
         show_json(api.Jobs(changed))
 
 
-def _change(daemon: Daemon, method: Method[Any, Job], ids: Sequence[int], as_json: bool) -> None:
-    wishes = [method.params(job_id) for job_id in ids]
+def _change(daemon: Daemon, method: Method[Any, Job], runs: Runs, as_json: bool) -> None:
+    if method in _FOR_SETS and not is_short_list(runs):
+        return _change_set(daemon, _FOR_SETS[method], sets.JobSet(idset_of_runs(runs)), as_json)
+    wishes = [method.params(job_id) for job_id in spelt_out(runs)]
     daemon.call_each(method, wishes, lambda changed: _report(changed, as_json))
 
 
-def _tell_scheduler(daemon: Daemon, method: Method[Any, api.Done], ids: Sequence[int], as_json: bool) -> None:
+def _change_set(daemon: Daemon, method: Method[Any, sets.Changed], wish: sets.JobSet, as_json: bool) -> None:
+    changed = daemon.call(method, wish)
+    if as_json:
+        show_json({"ids": changed.ids})
+
+
+def _tell_scheduler(daemon: Daemon, method: Method[Any, api.Done], runs: Runs, as_json: bool) -> None:
     changed: list[Job] = []
 
     def act(job_id: int) -> None:
@@ -104,18 +101,18 @@ def _tell_scheduler(daemon: Daemon, method: Method[Any, api.Done], ids: Sequence
         if method is wire.RESUME and job.state == "paused" and not as_json:
             show([f"job {daemon.label(job_id)} goes on once its cores are back"])
 
-    daemon.for_each(ids, act, lambda: _report(changed, as_json))
+    daemon.for_each(spelt_out(runs), act, lambda: _report(changed, as_json))
 
 
 def _simple(
-    method: Method[Any, T], act: Callable[[Daemon, Method[Any, T], Sequence[int], bool], None], text: str
+    method: Method[Any, T], act: Callable[[Daemon, Method[Any, T], Runs, bool], None], text: str
 ) -> click.Command:
     @click.command(method.name, help=text)
-    @job_argument("ids", "JOB...", nargs=-1, required=True)
+    @jobs_argument(required=True)
     @json_option
     @connected
-    def command(daemon: Daemon, ids: tuple[int, ...], as_json: bool) -> None:
-        act(daemon, method, ids, as_json)
+    def command(daemon: Daemon, runs: Runs, as_json: bool) -> None:
+        act(daemon, method, runs, as_json)
 
     return command
 
@@ -132,26 +129,31 @@ resume = _simple(wire.RESUME, _tell_scheduler, "Let paused jobs go on, once thei
 
 
 @click.command()
-@job_argument("ids", "JOB...", nargs=-1)
+@jobs_argument()
+@click.option("--array", type=parsed(parse_job_id), metavar="JOB", help="All tasks of this job's array.")
+@click.option("--gang", default="", metavar="NAME", help="All members of this gang of yours.")
 @click.option("--all", "everything", is_flag=True, help="All of your own jobs.")
 @json_option
 @connected
-def cancel(daemon: Daemon, ids: tuple[int, ...], everything: bool, as_json: bool) -> None:
-    """End jobs, waiting or running.
+def cancel(daemon: Daemon, runs: Runs, array: int | None, gang: str, everything: bool, as_json: bool) -> None:
+    """End jobs, waiting or running. A range such as 8-47 names an array's tasks.
 
     A job's holder, such as `fluxsched run`, is told first and has a grace time to stop.
     """
-    if bool(ids) == everything:
-        raise click.UsageError("give the jobs' ids, or else --all")
+    if bool(runs) + everything + bool(gang) + (array is not None) != 1:
+        raise click.UsageError("give the jobs' ids, or else one of --array, --gang and --all")
+    if gang or array is not None:
+        return _change_set(daemon, sets.CANCEL_MANY, sets.JobSet(array=array, gang=gang), as_json)
     if everything:
         if daemon.endpoint:
             raise click.UsageError(
                 "your user id here may be another's on a remote daemon: give the jobs' ids"
             )
-        own = daemon.client.jobs(user=os.getuid())
+        own = daemon.call(api.JOBS, api.JobFilter(os.getuid()))
         # The waiting go first, or they would start in the room that the others leave.
-        ids = tuple(job.id for job in sorted(own, key=lambda job: job.state != "pending"))
-    _change(daemon, api.CANCEL, ids, as_json)
+        runs = [(job.id, job.id) for job in sorted(own.jobs, key=lambda job: job.state != "pending")]
+        runs += [run for each in own.arrays for run in parse_ids(each.ids)]
+    _change(daemon, api.CANCEL, runs, as_json)
 
 
 @click.command()

@@ -6,14 +6,15 @@ from typing import Any
 import click
 
 from fluxsched.cli.connection import Daemon, complete_file, connected
-from fluxsched.cli.job_flags import JobFlags, job_options, require
+from fluxsched.cli.job_flags import JobFlags, host_option, job_options, lap_option, require
 from fluxsched.cli.output import complain, show_json
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, shell_complete=complete_file)
 @job_options
-@click.option("--host", metavar="NAME", help="This host's name in the daemon's inventory, if it differs.")
+@host_option
+@lap_option
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id and go on in the background.")
 @click.option(
     "--log", type=click.Path(dir_okay=False, readable=False, path_type=Path), metavar="FILE",
@@ -27,6 +28,7 @@ def run(
     daemon: Daemon,
     command: tuple[str, ...],
     host: str | None,
+    hibernate_at_limit: int,
     detach: bool,
     log: Path | None,
     kill_leftovers: bool,
@@ -49,8 +51,7 @@ def run(
     from fluxsched.runner.order import Order
 
     flags = JobFlags(**given)
-    if (flags.nodes or 1) > 1:
-        raise click.UsageError("a command runs on this host alone: leave out -N, or use `fluxsched submit`")
+    flags.check_one_host()
     if log and not detach:
         raise click.UsageError("--log needs --detach")
     jobspec = flags.jobspec(command)
@@ -65,6 +66,8 @@ def run(
         command=command,
         jobspec_for=on_host,
         priority=flags.priority,
+        end_together=flags.end_together,
+        hibernate_at_limit=hibernate_at_limit,
         address=daemon.address,
         security=daemon.security,
         host=host,

@@ -3,15 +3,17 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from fluxsched.api.schema.messages import MAX_SUBMIT
+from fluxsched.api.client.jobspecs import copies_of
+from fluxsched.api.schema.messages import MAX_SUBMIT, SUBMIT_MANY, SubmitMany
 from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.cli.connection import Daemon, connected
-from fluxsched.cli.job_flags import JobFlags, job_options
+from fluxsched.cli.job_flags import JobFlags, job_options, submission_options
 from fluxsched.cli.output import complain, json_option, show, show_json
 from fluxsched.formats.errors import FluxschedError, quoted
 from fluxsched.formats.shape import parse_shape
@@ -26,11 +28,7 @@ _FILE = re.compile(r"-|.*\.(ya?ml|json)(\.gz)?", re.IGNORECASE)
 @click.command()
 @click.argument("arguments", nargs=-1, type=click.Path(), metavar="[FILE... | SHAPE]")
 @job_options
-@click.option("--copies", type=click.IntRange(1, MAX_SUBMIT), default=1, metavar="N", help="Submit N alike.")
-@click.option("--hold", is_flag=True, help="Keep it out of the queue until `fluxsched unhold`.")
-@click.option("--once", metavar="KEY", help="The same KEY again gives the same jobs, so a retry is safe.")
-@click.option("--wait", is_flag=True, help="Return only when it has started.")
-@click.option("--dry-run", is_flag=True, help="Print the jobspec, or a manifest's totals; submit nothing.")
+@submission_options
 @json_option
 @connected
 def submit(
@@ -49,8 +47,8 @@ def submit(
     Describe the job with flags, an RFC 46 shape, or FILEs (- is standard input) of YAML or JSON jobspecs
     or Kubernetes manifests. All of the jobs are taken, or none.
 
-    Nothing is executed; `fluxsched run` does that. The job has no holder process, so it keeps its
-    resources until `fluxsched release` or `cancel`, or a grace time after its time limit or preemption.
+    Nothing is executed; `fluxsched batch` and `run` do that. The job has no holder process, so it keeps
+    its resources until `fluxsched release` or `cancel`, or a grace time after its time limit or preemption.
     It cannot be paused unless a client attaches to it.
     """
     flags = JobFlags(**given)
@@ -58,6 +56,8 @@ def submit(
     if len(submission.jobspecs) * copies > MAX_SUBMIT:
         raise click.UsageError(f"at most {MAX_SUBMIT} jobs can be submitted at once")
     jobspecs = [jobspec for jobspec in submission.jobspecs for _ in range(copies)]
+    for note in submission.notes:
+        complain(note)
     if dry_run:
         if submission.gangs and as_json:
             show_json({"gangs": submission.gangs, "jobspecs": jobspecs})
@@ -67,12 +67,25 @@ def submit(
             for jobspec in jobspecs:
                 show_json(jobspec)
         return
-    ids = daemon.client.submit_many(jobspecs, priority=flags.priority, key=once, hold=hold)
+    chosen = (
+        click.get_current_context().get_parameter_source("priority") != click.core.ParameterSource.DEFAULT
+    )
+    classes = {} if chosen else submission.priorities
+    priorities = (classes.get(at // copies) for at in range(len(jobspecs)))
+    wish = SubmitMany(
+        copies_of(jobspecs, priorities), flags.priority, once, hold, end_together=flags.end_together
+    )
+    ids = daemon.call(SUBMIT_MANY, wish).ids
     if as_json:
         show_json({"id": ids[0], "ids": ids})
     else:
         show(map(str, ids))
-    for job in map(daemon.client.wait, ids if wait else ()):
+    if wait:
+        await_starts(daemon, ids)
+
+
+def await_starts(daemon: Daemon, ids: Iterable[int]) -> None:
+    for job in map(daemon.client.wait, ids):
         if job.t_start is None:
             code = Code.IMPOSSIBLE if job.state == "denied" else Code.WRONG_STATE
             raise ApiError(code, f"job {job.id} was {job.state} before it started: {job.note}".rstrip(": "))
@@ -94,10 +107,15 @@ def _read(arguments: tuple[str, ...], flags: JobFlags) -> "Submission":
             "a file says which resources it needs: leave out -N, -n, -c, -g, -x and --shape"
         )
     if sized:  # as people write it for Flux
-        complain("the command is only recorded in the jobspec; `fluxsched run` would execute it")
+        complain(
+            f"{quoted(first)} will NOT be executed: `submit` only holds resources until they are released. "
+            "To execute a command, use `fluxsched batch` or `fluxsched run`"
+        )
         return Submission([flags.jobspec(arguments)])
     if not _FILE.fullmatch(first) and not os.path.exists(first):
-        raise FluxschedError(f"there is no file {quoted(first)}; to execute a command, use `fluxsched run`")
+        raise FluxschedError(
+            f"there is no file {quoted(first)}; to execute a command, use `fluxsched run` or `batch`"
+        )
     submission = read_submission([sys.stdin.buffer if name == "-" else Path(name) for name in arguments])
     submission.jobspecs = [flags.applied_to(jobspec) for jobspec in submission.jobspecs]
     return submission

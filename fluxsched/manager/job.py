@@ -3,18 +3,37 @@
 import posixpath
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from msgspec import Raw, Struct
 
-from fluxsched.api.schema.messages import Job
+from fluxsched.api.schema.messages import Attempt, Job
 from fluxsched.formats.attributes import MAX_NAME
 from fluxsched.formats.idset import parse_idset, parse_mask, parse_runs
 from fluxsched.formats.request import Vertex
 from fluxsched.formats.resource_set import Entry, R, merge_entries
 
 GangKey = tuple[int, str]
+
+
+MAX_ATTEMPTS_KEPT = 100
+
+
+class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What was asked for beside the jobspec. The jobs of one submission share it."""
+
+    host: str = ""  # whose launcher executes it
+    log: str = ""  # the pattern of its path
+    retries: int = 0
+    end_together: bool = False
+    duration: float = 0.0  # of each attempt
+    laps: int = 0  # how often it may hibernate at its time limit
+    lap_signal: int = 0
+    lap_lead: float = 0.0  # seconds before the limit at which that signal is sent
+
+
+NO_TERMS = Terms()
 
 
 class StoredJob(Struct, omit_defaults=True, gc=False):
@@ -26,6 +45,20 @@ class StoredJob(Struct, omit_defaults=True, gc=False):
     held_by_owner: bool = False
     preemptible: bool = False
     remaining: float | None = None  # of its time limit, while that is stopped
+    terms: Terms = NO_TERMS
+    array: int = 0  # its array's first id
+    gate: int = 0  # while its dependencies are open
+    claim: str = ""  # of the keeper that executes it
+    launch_by: float = 0.0  # when its resources are taken back, if no keeper has claimed it
+    laps: int = 0  # how often it has hibernated at its time limit
+    lapping: bool = False  # it is doing so
+    regrouping: bool = False  # it is to start again with its gang, once all of that has stopped
+    t_queued: float | None = None  # its place in the queue, where that is not `t_submit`
+
+    @property
+    def unclaimed(self) -> bool:
+        """It is batch work that holds resources, and has not been started."""
+        return self.record.batch and self.record.R is not None and not self.claim
 
     @property
     def gang(self) -> GangKey:
@@ -47,6 +80,26 @@ class StoredJob(Struct, omit_defaults=True, gc=False):
     @property
     def ending(self) -> bool:
         return self.record.notice is not None and self.record.notice.action == "end"
+
+
+def close_attempt(record: Job, cause: str, t_end: float) -> None:
+    """Move what the record says of its last start into `attempts`."""
+    last = record.attempts[-1].attempt if record.attempts else 0
+    if record.attempt > last and record.t_start is not None:
+        ended = Attempt(
+            record.attempt, record.t_start, t_end, cause, record.exit_code, record.signal, record.log
+        )
+        record.attempts = (*record.attempts[1 - MAX_ATTEMPTS_KEPT :], ended)
+    record.exit_code, record.signal = None, 0
+
+
+def carry_attempts(ended: StoredJob | None, fresh: StoredJob) -> StoredJob:
+    """For a job that is retried after its end."""
+    if ended:
+        old = msgspec.structs.replace(ended.record)
+        close_attempt(old, old.cause, old.t_end or 0.0)
+        fresh.record.attempt, fresh.record.attempts = old.attempt, old.attempts
+    return fresh
 
 
 class Totals(NamedTuple):
@@ -123,17 +176,27 @@ _decode_naming = msgspec.json.Decoder(_Naming).decode
 _decode_object = msgspec.json.Decoder(dict[str, Raw] | None).decode
 
 
-def job_name(jobspec: Raw) -> str:
-    """As in Flux: `attributes.system.job.name`, or else the first task's command."""
+def name_and_command(jobspec: Raw) -> tuple[str, list[str]]:
+    """The name is as in Flux: `attributes.system.job.name`, or else the first task's command."""
     try:
         spec = _decode_naming(jobspec)
     except msgspec.DecodeError:
-        return ""
+        return "", []
     named = spec.attributes and spec.attributes.system and spec.attributes.system.job
-    if named and named.name != "":
-        return str(named.name)[:MAX_NAME]
-    command = spec.tasks[0].command if spec.tasks else ""
-    return posixpath.basename(command if isinstance(command, str) else "".join(command[:1]))[:MAX_NAME]
+    command = spec.tasks[0].command if spec.tasks else []
+    words = [command] if isinstance(command, str) else command
+    name = str(named.name) if named and named.name != "" else posixpath.basename("".join(words[:1]))
+    return name[:MAX_NAME], words
+
+
+def with_host(jobspec: Raw, host: str) -> Raw:
+    constraint: dict[str, Any] = {"hostlist": [host]}
+    path, before = ("attributes", "system", "constraints"), cast(Raw | None, jobspec)
+    for key in path:
+        before = ((before and _decode_object(before)) or {}).get(key)
+    if before and _decode_object(before):
+        constraint = {"and": [before, constraint]}
+    return _replaced(jobspec, path, constraint)
 
 
 def with_duration(jobspec: Raw, duration: float) -> Raw:

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Raw, Struct, field
+from sortedcontainers import SortedDict
 
 from fluxsched.api.schema.messages import FINISHED, Job
+from fluxsched.importers.ranks import Roster
+from fluxsched.manager.arrays import Array
 from fluxsched.manager.job import GangKey, StoredJob
 from fluxsched.manager.shares import Account
-from fluxsched.manager.targets import SavedTargets
+from fluxsched.manager.targets import Marked
 
 
 class Template(Struct):
@@ -19,6 +22,8 @@ class Template(Struct):
     jobspec: Raw
     priority: int
     tied: bool = False  # it was scaled with `tie`
+    end_together: bool = False
+    t_emptied: float | None = None  # when its gang lost its last member, and was kept all the same
 
 
 class Saved(Struct):
@@ -26,7 +31,10 @@ class Saved(Struct):
 
     jobs: list[StoredJob] = field(default_factory=list)
     next_id: int = 1
-    targets: SavedTargets = field(default_factory=SavedTargets)
+    arrays: list[Array] = field(default_factory=list)
+    roster: Roster = field(default_factory=Roster)
+    drained: dict[str, Marked] = field(default_factory=dict)  # by "=" and the reason
+    shrunk: Marked = field(default_factory=Marked)
     accounts: dict[int, Account] = field(default_factory=dict)
     templates: dict[str, dict[str, Template]] = field(default_factory=dict)  # by "user/gang", then by role
 
@@ -36,13 +44,22 @@ class Changes(Struct):
 
     jobs: dict[int, StoredJob] = field(default_factory=dict)
     parts: dict[tuple[str, str], Any] = field(default_factory=dict)
+    arrays: dict[int, Array] = field(default_factory=dict)
+    programs: dict[int, bytes] = field(default_factory=dict)  # by the id of a job, or an array's first
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.parts)
+        return bool(self.jobs or self.parts or self.arrays)
 
 
 def due(job: StoredJob) -> float | None:
-    return job.record.notice.deadline if job.record.notice else job.record.expiration
+    record = job.record
+    if record.notice:
+        return record.notice.deadline
+    if job.unclaimed:
+        return job.launch_by
+    if record.expiration is not None and job.laps < job.terms.laps:
+        return record.expiration - job.terms.lap_lead
+    return record.expiration
 
 
 class JobIndex:
@@ -50,6 +67,9 @@ class JobIndex:
         self.jobs: dict[int, StoredJob] = {}
         self.by_user: dict[int, dict[int, StoredJob]] = {}
         self.by_gang: dict[GangKey, dict[int, StoredJob]] = {}
+        self.running: dict[int, StoredJob] = {}  # all that hold resources
+        self.arrays: SortedDict[int, Array] = SortedDict()  # by their first ids
+        self.ended_arrays: dict[int, Array] = {}  # since the last commit
         self.changes = Changes()
         self.unsaved_keys: dict[tuple[int, str], StoredJob] = {}
         self.touched: dict[int, StoredJob] = {}  # since the scheduler was last brought up to date
@@ -61,6 +81,15 @@ class JobIndex:
         self.jobs[record.id] = self.by_user.setdefault(record.user, {})[record.id] = job
         if record.gang:
             self.by_gang.setdefault(job.gang, {})[record.id] = job
+
+    def members(self, gang: GangKey) -> list[StoredJob]:
+        return list(self.by_gang.get(gang, {}).values())
+
+    def array_of(self, job_id: int) -> Array | None:
+        if not self.arrays or not (after := self.arrays.bisect_right(job_id)):
+            return None
+        _, array = self.arrays.peekitem(after - 1)
+        return array if job_id <= array.last else None
 
     def changed(self, job: StoredJob) -> None:
         """Every change to a job ends with this call."""
@@ -95,6 +124,7 @@ class JobIndex:
     def take_changes(self) -> Changes:
         changes, self.changes = self.changes, Changes()
         self.unsaved_keys.clear()
+        self.ended_arrays.clear()
         return changes
 
 

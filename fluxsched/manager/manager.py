@@ -2,40 +2,51 @@
 
     pending -> running -> done or cancelled        running -> pausing -> paused -> resuming -> running
     pending -> cancelled or denied                 running -> pausing -> pending   (hibernation)
+                                                   running -> pending              (a retry)
 
 All that a holder is asked to do stands in the job's record, as its state or its notice, so a holder
 that comes back after a crash misses nothing. The store and the scheduler follow the index's changes.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
 from msgspec import Raw
+from pyroaring import BitMap
 
-from fluxsched.api.schema.messages import Job, Notice, State
+from fluxsched.api.schema.messages import Job, Notice, State, succeeded
 from fluxsched.api.schema.rpc import ApiError, Code
 from fluxsched.formats.duration import format_duration
-from fluxsched.formats.errors import FluxschedError, counted
 from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.resource_set import R, ResourceSet
 from fluxsched.manager.caps import Admission, UserCaps, excess
 from fluxsched.manager.draft import Draft, check_time_limit, read_draft
+from fluxsched.manager.gates import Watches, how_it_ended
+from fluxsched.manager.intake import Submission, submit_jobs
 from fluxsched.manager.job import (
+    GangKey,
     StoredJob,
     Totals,
+    close_attempt,
     granted_totals,
     total,
     with_duration,
 )
 from fluxsched.manager.job_index import JobIndex, Saved
+from fluxsched.manager.launching import set_deserted
+from fluxsched.manager.lookup import Archive, Lookup
+from fluxsched.manager.recovery import open_inventory, recover
+from fluxsched.manager.rendezvous import Meetings
 from fluxsched.manager.settings import ManagerSettings
 from fluxsched.manager.shares import Shares
-from fluxsched.manager.targets import Marked, Targets
+from fluxsched.manager.stations import Stations, place_of
+from fluxsched.manager.tasks import Tasks
+from fluxsched.manager.withholding import Withholding
 
 LOST = frozenset(("preempt", "disconnect", "failed", "inventory"))
 
-_HELD = "it is held"
+_LAUNCH_PATIENCE = 15.0
 
 
 def wrong_state(record: Job, remedy: str) -> ApiError:
@@ -51,47 +62,33 @@ def check_pausable(job: StoredJob) -> None:
 
 class Manager:
     def __init__(
-        self, resources: ResourceSet, settings: ManagerSettings, saved: Saved, now: float, reset: bool = False
+        self,
+        resources: ResourceSet,
+        settings: ManagerSettings,
+        saved: Saved,
+        now: float,
+        reset: bool = False,
+        archive: Archive | None = None,
     ) -> None:
         """`reset` takes the inventory as it is: it forgets shrinks, and ends the jobs that do not fit it."""
-        self.index = self.books = JobIndex()
+        self.index = self.books = index = JobIndex()
+        self.lookup = Lookup(index, archive)
+        self.watches, self.stations, self.meetings = Watches(self.lookup), Stations(), Meetings()
+        self.withholding = Withholding(index, self.watches, self.stations)
+        self.tasks = Tasks(index, self.lookup, self.watches, self.stations, self.withholding)
         self.settings = settings
         self.caps = UserCaps(settings)
         self.shares = Shares(settings, saved.accounts)
         self.templates = saved.templates
         self.capped: dict[int, str] = {}
-        self.held: dict[int, None] = {}
         self.lost: list[StoredJob] = []  # gang members that may need a replacement
+        self.regrouping: set[GangKey] = set()  # gangs whose members may now start again
+        self.attended: Container[GangKey] = ()  # gangs that a client holds, which live on without members
+        self.on_holding: list[Callable[[Job, bool], None]] = []  # a job takes its R, or gives it up
         self._next_id = saved.next_id
-        if reset:
-            saved.targets.shrunk = Marked()
-        self.targets = Targets(resources, saved.targets)
-        if self.targets.saved() != saved.targets or reset:
-            self.targets_changed()
-        for job in saved.jobs:
-            self._restore(job, now)
-        self._end_misfits(reset, now)
-
-    def _restore(self, job: StoredJob, now: float) -> None:
-        record = job.record
-        self._set_held(record, record.held)
-        if record.notice:  # the holder may not have heard of it
-            record.notice.deadline = max(record.notice.deadline, now + self.settings.grace)
-        self.index.add(job)
-        self.index.set_timer(job)
-        self.index.touched[record.id] = job
-
-    def _end_misfits(self, reset: bool, now: float) -> None:
-        jobs = self.index.jobs.values()
-        misfits = [job for job in jobs if job.record.R and not self.targets.contains(job.record.R)]
-        if misfits and not reset:
-            first = misfits[0].record
-            raise FluxschedError(
-                f"the inventory has changed under {counted(len(misfits), 'running job')}, such as job "
-                f"{first.id} on {first.hosts}: give the earlier --resources, or --reset-resources to end them"
-            )
-        for job in misfits:
-            self.finish(job, "cancelled", now, "inventory", "its resources left the inventory")
+        self.targets, self.roster = open_inventory(resources, saved, reset, index.changes)
+        self.targets_changed()
+        recover(self, saved, now, reset)
 
     def configure(self, settings: ManagerSettings) -> None:
         self.settings = self.shares.settings = settings
@@ -101,7 +98,8 @@ class Manager:
             self._set_capped(self.index.jobs[job_id], "")
 
     def targets_changed(self) -> None:
-        self.index.changes.parts["targets", ""] = self.targets.saved()
+        self.index.changes.parts |= self.targets.unsaved
+        self.targets.unsaved.clear()
 
     # Submission
 
@@ -125,35 +123,28 @@ class Manager:
                 raise ApiError(Code.IMPOSSIBLE, f"the {'gang' if terms else 'job'} can never run: {why}")
 
     def submit(
-        self,
-        drafts: list[Draft],
-        user: int,
-        priority: int,
-        now: float,
-        key: str | None = None,
-        hold: bool = False,
+        self, drafts: list[Draft], user: int, priority: int, now: float, hold: bool = False
     ) -> list[StoredJob]:
-        jobs = []
-        for job_id, draft in enumerate(drafts, self._next_id):
-            ask = draft.ask
-            record = Job(job_id, "pending", user, priority, now, None, draft.name, ask.queue)
-            record.duration = draft.duration
-            record.nodes, record.cores, record.gpus = draft.least
-            if ask.gang:
-                record.gang, record.role = ask.gang.name, ask.role
-            if hold:
-                self._set_held(record, True)
-            jobs.append(job := StoredJob(record, draft.jobspec, preemptible=ask.preemption is not None))
-            self.index.add(job)
-            self.index.changed(job)
-        self._next_id += len(jobs)
+        return submit_jobs(self, drafts, Submission(user, priority, now, hold=hold))
+
+    def take_ids(self, count: int) -> int:
+        self._next_id += count
         self.index.changes.parts["next_id", ""] = self._next_id
-        if key is not None:
-            jobs[0].key, jobs[0].siblings = key, len(jobs) - 1
-            self.index.unsaved_keys[user, key] = jobs[0]
-        return jobs
+        return self._next_id - count
+
+    def enter(self, job: StoredJob) -> None:
+        self.index.add(job)
+        if job.record.batch:
+            self.stations.enter(job)
+        self.reconsider(job)
 
     # While a job waits
+
+    def reconsider(self, job: StoredJob) -> None:
+        """Whether it is kept from the scheduler."""
+        if job.array:
+            self.tasks.place(job)
+        self.withholding.review(job)
 
     def hold(self, job: StoredJob, held: bool) -> None:
         record = job.record
@@ -161,20 +152,17 @@ class Manager:
             raise wrong_state(record, "only a pending job can be held or let go")
         if record.held != held:
             self.capped.pop(record.id, None)
-            self._set_held(record, held)
+            record.held = held
+            self.reconsider(job)
             self.index.changed(job)
 
-    def _set_held(self, record: Job, held: bool) -> None:
-        """Either way, what the scheduler last said of the job no longer holds."""
-        record.held, record.reason_pending, record.t_estimate = held, _HELD if held else "", None
-        if held:
-            self.held[record.id] = None
-        else:
-            self.held.pop(record.id, None)
-
     def wants_resources(self, job: StoredJob) -> bool:
-        record = job.record
-        return record.state == "pending" and not record.held and record.id not in self.capped
+        job_id = job.record.id
+        return (
+            job.record.state == "pending"
+            and job_id not in self.withholding.jobs
+            and job_id not in self.capped
+        )
 
     def held_by(self, user: int) -> Totals:
         account = self.shares.accounts.get(user)
@@ -206,7 +194,8 @@ class Manager:
         else:
             del self.capped[job.record.id]
         self.index.touched[job.record.id] = job
-        self.annotate(job, reason, None)
+        if job.record.id not in self.withholding.jobs:
+            self.annotate(job, reason, None)
 
     def annotate(self, job: StoredJob, reason: str, estimate: float | None) -> None:
         """These are not stored: the scheduler works them out again."""
@@ -237,10 +226,39 @@ class Manager:
             record.expiration = granted.execution.expiration or None
             record.reason_pending, record.t_estimate, record.note = "", None, ""
             self._charge(record, 1, now)
+            self.occupy(job, now)
+            job.has_holder |= job.gang in self.attended and not record.batch
+            if record.command and not record.batch:
+                record.attempt += 1
+                record.log = job.terms.log.replace("{id}", str(record.id))
+        if grants[0][0].record.gang:
+            self.meetings.join(job.record for job, _ in grants)
+        for job, _ in grants:
+            self.watches.started(job)
             self.index.changed(job)
+
+    def occupy(self, job: StoredJob, now: float) -> None:
+        self.index.running[job.record.id] = job
+        if job.record.batch:
+            job.launch_by = now + min(_LAUNCH_PATIENCE, self.settings.reattach)
+            self.stations.granted(job)
+            self.reconsider(job)
+
+    def _vacate(self, job: StoredJob, now: float) -> None:
+        record = job.record
+        self._charge(record, -1, now)
+        del self.index.running[record.id]
+        self.meetings.leave(record)
+        if record.batch:
+            self.stations.freed(job)
+        if job.regrouping:
+            self.regrouping.add(job.gang)
+        record.R = record.notice = record.expiration = job.remaining = None
 
     def _charge(self, record: Job, sign: int, now: float) -> None:
         self.index.changes.parts["accounts", str(record.user)] = self.shares.charge(record, sign, now)
+        for tell in self.on_holding:
+            tell(record, sign > 0)
 
     # While it holds resources
 
@@ -263,10 +281,14 @@ class Manager:
         if job.remaining is not None:
             job.remaining += seconds
         elif record.expiration is not None:
-            _set_expiration(record, expiration := record.expiration + seconds)
+            self.set_expiration(job, expiration := record.expiration + seconds)
             if job.ending and expiration > now:
                 record.notice, record.cause, record.note = None, "", ""
         self.index.changed(job)
+
+    def set_expiration(self, job: StoredJob, expiration: float) -> None:
+        assert job.record.R is not None
+        job.record.expiration = job.record.R.execution.expiration = expiration
 
     def pause(self, job: StoredJob) -> None:
         check_pausable(job)
@@ -274,20 +296,31 @@ class Manager:
             self._ask_holder(job, "pausing")
 
     def resume(self, job: StoredJob, now: float) -> None:
-        record = job.record
         if job.stopped:
             if job.remaining is not None:  # from now, so that a holder that never confirms still runs out
-                _set_expiration(record, now + job.remaining)
+                self.set_expiration(job, now + job.remaining)
                 job.remaining = None
             self._ask_holder(job, "resuming")
 
     def hibernate(self, job: StoredJob, signal: int, grace: float, note: str, now: float) -> None:
         record = job.record
-        if not record.notice:
+        if job.unclaimed:
+            self.requeue(job, now)
+        elif not record.notice:
             _stop_clock(job, now)
             record.notice = Notice("hibernate", now + min(grace, self.settings.max_hibernate_grace), signal)
             record.note = note
             self._ask_holder(job, "pausing")
+
+    def _hibernate_at_limit(self, job: StoredJob, now: float) -> None:
+        """With its gang. It has until its limit to save, and then the grace time of any other job."""
+        for each in self.index.members(job.gang) if job.record.gang else [job]:
+            terms = each.terms
+            if each.record.R and not each.record.notice and each.laps < terms.laps:
+                each.regrouping = bool(each.record.gang)
+                each.lapping, each.laps = True, each.laps + 1
+                grace = terms.lap_lead + self.settings.grace
+                self.hibernate(each, terms.lap_signal, grace, "it is near its time limit", now)
 
     def _ask_holder(self, job: StoredJob, state: State) -> None:
         job.record.state = state
@@ -297,7 +330,7 @@ class Manager:
     def confirm(self, job: StoredJob, now: float) -> None:
         record = job.record
         if job.hibernating:
-            self._requeue(job, now)
+            self.requeue_hibernated(job, now)
         elif record.state == "pausing":
             record.state = "paused"
             _stop_clock(job, now)
@@ -306,14 +339,28 @@ class Manager:
             record.state = "running"
             self.index.changed(job)
 
-    def _requeue(self, job: StoredJob, now: float) -> None:
+    def requeue_hibernated(self, job: StoredJob, now: float) -> None:
+        """After a preemption it keeps its place and its remaining time. At its limit it gets both anew."""
+        job.record.resuming, duration = True, job.terms.duration
+        if job.lapping:
+            job.t_queued = now
+        else:
+            duration = job.record.duration if job.remaining is None else max(job.remaining, 1.0)
+        self.requeue(job, now, "hibernate", duration)
+
+    def requeue(self, job: StoredJob, now: float, cause: str = "", duration: float | None = None) -> None:
+        """`cause` is what ended the attempt, if there was one."""
         record = job.record
-        if job.remaining is not None:
-            record.duration, job.remaining = max(job.remaining, 1.0), None
-            job.jobspec = with_duration(job.jobspec, record.duration)
-        self._charge(record, -1, now)
-        record.state, record.resuming, record.hosts = "pending", True, ""
-        record.R = record.notice = record.t_start = None
+        if duration is None:
+            duration = job.terms.duration if cause else record.duration
+            record.note = ""
+        if duration != record.duration:
+            record.duration, job.jobspec = duration, with_duration(job.jobspec, duration)
+        close_attempt(record, cause, now)
+        self._vacate(job, now)
+        record.state, record.hosts, record.cause, job.lapping = "pending", "", "", False
+        record.t_start = record.rendezvous = None
+        self.reconsider(job)
         self.index.changed(job)
 
     # Its end
@@ -323,7 +370,7 @@ class Manager:
         if record.R is None and not final:
             raise wrong_state(record, "it holds nothing; cancel it instead")
         if job.hibernating and not final:
-            self._requeue(job, now)
+            self.requeue_hibernated(job, now)
         elif record.R is None:
             self.finish(job, "cancelled", now, "cancel")
         else:
@@ -334,8 +381,15 @@ class Manager:
         """Tell the holder to give the resources back, or end at once a job that has none."""
         record = job.record
         if record.R is None:
-            self.finish(job, "cancelled", now, cause, note)
-        elif not job.ending:
+            return self.finish(job, "cancelled", now, cause, note)
+        if job.unclaimed:
+            again = cause == "preempt" or (cause == "gang" and job.regrouping)
+            return self.requeue(job, now) if again else self.finish(job, "cancelled", now, cause, note)
+        if cause == "cancel":  # whatever is ending it already, it must not come back
+            record.retries, job.regrouping = 0, False
+            self.regrouping.add(job.gang)
+            self.index.changes.jobs[record.id] = job
+        if not job.ending:
             deadline = now + self.settings.grace
             if job.hibernating:
                 assert record.notice is not None
@@ -353,34 +407,86 @@ class Manager:
             if cause in LOST and job.record.gang:
                 self.lost.append(job)
 
+    def dismiss(self, job: StoredJob, cause: str, note: str, now: float) -> None:
+        """End a job on request. There is no grace where there has never been a holder to tell."""
+        if job.has_holder or job.unclaimed:
+            self.end(job, cause, note, now)
+        else:
+            self.finish(job, "cancelled", now, cause, note)
+
+    def end_gang_of(self, job: StoredJob, now: float, again: bool) -> None:
+        """A member has failed. With `again` the gang is to start again, whole."""
+        record = job.record
+        if not (job.terms.end_together and record.gang):
+            return
+        note = f"job {record.id} of its gang {how_it_ended(record)}"
+        job.regrouping = again
+        for other in self.index.members(job.gang):
+            if other is not job and not (again and other.record.cause == "cancel"):
+                other.regrouping = again and other.record.batch
+                if not other.regrouping or other.record.R:
+                    other.record.retries = record.retries
+                    self.dismiss(other, "gang", note, now)
+                else:
+                    self.reconsider(other)
+                    self.index.changed(other)
+        if again and (array := self.index.arrays.get(job.array)):
+            awake = BitMap(job_id - array.first for job_id in array.awake)
+            self.tasks.revive(array, array.offsets - awake - array.dormant)
+
     def finish(self, job: StoredJob, state: State, now: float, cause: str = "", note: str = "") -> None:
         record = job.record
+        if job.unclaimed:
+            record.t_start = None
         if record.R:
-            self._charge(record, -1, now)
+            self._vacate(job, now)
         self._set_cause(job, cause, note)
         self.capped.pop(record.id, None)
-        self._set_held(record, False)
-        record.state, record.t_end = state, now
-        record.R = record.notice = record.expiration = None
+        record.state, record.t_end, record.held = state, now, False
+        record.reason_pending, record.t_estimate = "", None
+        self.withholding.jobs.pop(record.id, None)
+        self.withholding.leave_gate(record.id, job)
+        if job.array:
+            self.tasks.ended(job, now)
+        if record.batch:
+            self.stations.leave(job)
         self.index.changed(job)
-        if record.gang and job.gang not in self.index.by_gang:
-            name = template_key(*job.gang)
-            if self.templates.pop(name, None):
-                self.index.changes.parts["templates", name] = None
+        self.watches.ended(job, failed=not succeeded(record))
+        if record.gang:
+            if not succeeded(record) and record.cause not in ("gang", "scale"):
+                self.end_gang_of(job, now, again=False)
+            if record.cause != "scale":
+                self.forget_if_empty(job.gang)
+
+    def forget_if_empty(self, gang: GangKey) -> None:
+        """A gang's templates go with its last member, unless a client holds the gang."""
+        alive = gang in self.index.by_gang or gang in self.attended
+        if not alive and (name := template_key(*gang)) in self.templates:
+            del self.templates[name]
+            self.index.changes.parts["templates", name] = None
 
     @property
     def wake_at(self) -> float:
         sharing = self.settings.fair_share and self.index.jobs
-        return min(self.index.wake_at, self.shares.refresh_at if sharing else math.inf)
+        return min(self.index.wake_at, self.watches.wake_at, self.shares.refresh_at if sharing else math.inf)
 
     def tick(self, now: float) -> None:
+        self.watches.tick(now)
         for job in self.index.overdue(now):
+            record = job.record
             if job.ending:
                 self.finish(job, "cancelled", now)
-            elif job.record.notice:
-                self._requeue(job, now)
+            elif record.notice:
+                self.requeue_hibernated(job, now)
+            elif job.unclaimed:
+                set_deserted(self, place_of(job), True)
+                self.requeue(job, now)
+            elif job.laps < job.terms.laps:
+                self._hibernate_at_limit(job, now)
             else:
-                limit = format_duration(job.record.duration)
+                limit = format_duration(
+                    record.duration or (record.expiration or now) - (record.t_start or now)
+                )
                 self.end(job, "timeout", f"it reached its time limit of {limit}", now)
 
 
@@ -391,8 +497,3 @@ def template_key(user: int, gang: str) -> str:
 def _stop_clock(job: StoredJob, now: float) -> None:
     if job.record.expiration is not None:
         job.remaining, job.record.expiration = max(0.0, job.record.expiration - now), None
-
-
-def _set_expiration(record: Job, expiration: float) -> None:
-    assert record.R is not None
-    record.expiration = record.R.execution.expiration = expiration

@@ -7,22 +7,22 @@ scheduler was last told, and sends the difference, so requests that cross need n
 import errno
 import signal
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
 from pyroaring import BitMap
 
 from fluxsched.api.schema.rpc import ApiError, encode
-from fluxsched.formats.errors import FormatError, quoted
+from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import format_idset
 from fluxsched.formats.resource_set import R
+from fluxsched.manager.consequences import catch_up
 from fluxsched.manager.job import GangKey, StoredJob
 from fluxsched.manager.manager import Manager
 from fluxsched.protocol import payloads
-from fluxsched.protocol.message import NO_RESPONSE, REQUEST, RESPONSE, Message, request
+from fluxsched.protocol.manager_side import ManagerSide
+from fluxsched.protocol.message import NO_RESPONSE, REQUEST, Message, request
 
-_decode_verdict = msgspec.json.Decoder(payloads.AllocResponse).decode
 _decode_r = msgspec.json.Decoder(R).decode
 
 
@@ -38,12 +38,12 @@ class _Holding(Struct, gc=False):
     expiration: float | None
 
 
-class Peer:
+class Peer(ManagerSide):
     def __init__(self, manager: Manager) -> None:
-        self.ready = False
-        self.faults: list[str] = []  # for the log
+        super().__init__()
         self._manager = manager
-        self._outbox: list[Message] = []
+        self._resources = manager.targets.resources
+        self._gangs: dict[GangKey, list[tuple[StoredJob, R]]] = {}  # granted in the messages at hand
         self._acquire: Message | None = None
         self._up, self._shrunk = BitMap(), BitMap()
         self._asked: dict[int, _Asked] = {}
@@ -52,7 +52,7 @@ class Peer:
         self._checks: dict[int, Callable[[str | None], None]] = {}
         self._questions: list[Message] = []
         self._tag = 0
-        self._services: dict[str, Callable[[Message, float], None]] = {
+        self._services = {
             "resource.acquire": self._on_acquire,
             "job-manager.sched-hello": self._on_hello,
             "job-manager.sched-ready": self._on_ready,
@@ -75,51 +75,29 @@ class Peer:
     # From the scheduler
 
     def receive(self, messages: list[Message], now: float) -> None:
-        gangs: dict[GangKey, list[tuple[StoredJob, R]]] = {}
         for message in messages:
+            if message.type == REQUEST:
+                self._start_gangs(now)
             try:
-                if message.type == RESPONSE:
-                    self._on_response(message, gangs, now)
-                elif message.type == REQUEST:
-                    self._start_gangs(gangs, now)
-                    self._services.get(message.topic, self._on_unknown)(message, now)
+                self._dispatch(message, now)
             except ApiError as fault:
                 self._refuse(message, errno.EINVAL, str(fault))
-            except (msgspec.DecodeError, FormatError, UnicodeError, RecursionError) as fault:
-                self.faults.append(f"bad {quoted(message.topic)}: {fault}")
-                self._refuse(message, errno.EPROTO, str(fault))
-        self._start_gangs(gangs, now)
+        self._start_gangs(now)
 
-    def _start_gangs(self, gangs: dict[GangKey, list[tuple[StoredJob, R]]], now: float) -> None:
+    def _start_gangs(self, now: float) -> None:
+        gangs, self._gangs = self._gangs, {}
         for grants in gangs.values():
-            self._manager.grant(grants, now)
-        gangs.clear()
+            if wanted := [each for each in grants if self._manager.wants_resources(each[0])]:
+                self._manager.grant(wanted, now)
 
-    def _refuse(self, message: Message, errnum: int, text: str = "") -> None:
-        if message.type == REQUEST and not message.flags & NO_RESPONSE:
-            self._outbox.append(message.refuse(errnum, text))
-
-    def _accept(self, message: Message) -> None:
-        if not message.flags & NO_RESPONSE:
-            self._outbox.append(message.reply())
-
-    def _on_unknown(self, message: Message, now: float) -> None:
-        self._refuse(message, errno.ENOSYS)
-
-    def _on_response(
-        self, message: Message, gangs: dict[GangKey, list[tuple[StoredJob, R]]], now: float
-    ) -> None:
+    def _on_response(self, message: Message, now: float) -> None:
         if answer := self._checks.pop(message.tag, None):
             unknown = message.aux in (errno.ENOSYS, errno.EAGAIN)
             answer(None if unknown else message.error_text if message.aux else "")
-        elif message.aux:
-            self.faults.append(f"the scheduler refused {quoted(message.topic)}: {message.error_text}")
-        elif message.topic == "sched.alloc":
-            self._on_verdict(_decode_verdict(message.payload or b""), gangs, now)
+        else:
+            super()._on_response(message, now)
 
-    def _on_verdict(
-        self, verdict: payloads.AllocResponse, gangs: dict[GangKey, list[tuple[StoredJob, R]]], now: float
-    ) -> None:
+    def _on_verdict(self, verdict: payloads.AllocResponse, now: float) -> None:
         manager = self._manager
         if (asked := self._asked.get(verdict.id)) is None:
             raise FormatError(f"job {verdict.id} was not asked for")
@@ -141,7 +119,7 @@ class Peer:
                 granted, asked.priority, granted.execution.expiration or None
             )
             if wanted.record.gang:
-                gangs.setdefault(wanted.gang, []).append((wanted, granted))
+                self._gangs.setdefault(wanted.gang, []).append((wanted, granted))
             else:
                 manager.grant([(wanted, granted)], now)
         elif granted:
@@ -152,6 +130,7 @@ class Peer:
     def _on_acquire(self, message: Message, now: float) -> None:
         targets = self._manager.targets
         self._acquire, self._up, self._shrunk = message, targets.up, BitMap()
+        self._resources = targets.resources
         self._outbox.append(
             message.reply({"resources": targets.resources.to_r(), "up": format_idset(self._up)})
         )
@@ -161,16 +140,17 @@ class Peer:
         self.ready = False
         self._asked.clear()
         self._holding.clear()
-        for job_id, job in self._manager.index.jobs.items():
-            if (record := job.record).R:
-                priority = self._manager.shares.priority(record)
-                self._holding[job_id] = _Holding(record.R, priority, record.expiration)
-                hello = payloads.HelloResponse(
-                    job_id, priority, record.user, record.t_submit, "", Raw(encode(record.R)), job.jobspec
-                )
-                hello.paused = job.stopped
-                self._outbox.append(message.reply(hello))
-        self._refuse(message, errno.ENODATA)
+        self._greet(message, map(self._hello, self._manager.index.running.values()))
+
+    def _hello(self, job: StoredJob) -> payloads.HelloResponse:
+        record = job.record
+        assert record.R
+        priority = self._manager.shares.priority(record)
+        self._holding[record.id] = _Holding(record.R, priority, record.expiration)
+        granted = Raw(encode(record.R))
+        return payloads.HelloResponse(
+            record.id, priority, record.user, _place(job), "", granted, job.jobspec, paused=job.stopped
+        )
 
     def _on_ready(self, message: Message, now: float) -> None:
         msgspec.json.decode(message.payload or b"", type=payloads.ReadyRequest)
@@ -221,6 +201,7 @@ class Peer:
     def settle(self, now: float) -> list[Message]:
         """Everything that the scheduler has yet to hear."""
         manager, index = self._manager, self._manager.index
+        catch_up(manager, now)
         self._settle_targets()
         if manager.settings.fair_share and manager.shares.refresh_at <= now:
             for user in manager.shares.refresh(now):
@@ -240,14 +221,20 @@ class Peer:
                 self._outbox.insert(first, reorder)
             self._outbox += allocs + self._questions
             self._questions = []
-        outbox, self._outbox = self._outbox, []
-        return outbox
+        return self.take()
 
     def _settle_targets(self) -> None:
         targets = self._manager.targets
-        if self._acquire is None or not (
-            targets.drained or targets.shrunk or self._up != targets.resources.ranks
-        ):
+        if self._acquire is None:
+            return
+        if (resources := targets.resources) is not self._resources:
+            left, self._resources = self._resources.ranks - resources.ranks, resources
+            self._up, self._shrunk = targets.up, BitMap()
+            news = {"add": resources.to_r(), "up": format_idset(self._up), "shrink": format_idset(left)}
+            if down := targets.down:
+                news["down"] = format_idset(down)
+            self._outbox.append(self._acquire.reply(news))
+        if not (targets.drained or targets.shrunk or self._up != resources.ranks):
             return
         up, shrunk = targets.up, targets.shrunk
         change = {"up": up - self._up, "down": self._up - up - shrunk, "shrink": shrunk - self._shrunk}
@@ -263,7 +250,7 @@ class Peer:
                 self._free(job_id, self._holding.pop(job_id).granted)
             else:
                 if record.expiration and record.expiration != holding.expiration:
-                    self._tell("sched.expiration", payloads.ExpirationRequest(job_id, record.expiration), 0)
+                    self._tell("sched.expiration", payloads.ExpirationRequest(job_id, record.expiration))
                 holding.expiration = record.expiration
                 if job.preemptible and holding.priority != priority:
                     holding.priority = priority
@@ -274,12 +261,12 @@ class Peer:
         if (asked := self._asked.get(job_id)) is None:
             if wanted:
                 self._asked[job_id] = _Asked(job.jobspec, priority)
-                alloc = payloads.AllocRequest(job_id, priority, record.user, job.jobspec, record.t_submit)
+                alloc = payloads.AllocRequest(job_id, priority, record.user, job.jobspec, _place(job))
                 allocs.append(request("sched.alloc", alloc))
         elif not asked.withdrawn:
             if not wanted or asked.jobspec is not job.jobspec:
                 asked.withdrawn = True
-                self._tell("sched.cancel", payloads.CancelRequest(job_id), NO_RESPONSE)
+                self._cancel(job_id)
             elif asked.priority != priority:
                 asked.priority = priority
                 priorities.append((job_id, priority))
@@ -297,8 +284,6 @@ class Peer:
             self._refuse(message, errno.ESRCH, f"job {record.id} is {record.state}")
         del self._signals[record.id]
 
-    def _free(self, job_id: int, granted: R) -> None:
-        self._tell("sched.free", {"id": job_id, "R": R(1, granted.execution), "final": True}, 0)
 
-    def _tell(self, topic: str, payload: Any, flags: int) -> None:
-        self._outbox.append(request(topic, payload, flags=flags))
+def _place(job: StoredJob) -> float:
+    return job.t_queued or job.record.t_submit

@@ -11,20 +11,27 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
-from msgspec import Raw
+from pyroaring import BitMap
 
-from fluxsched.api.schema.rpc import ApiError, Code
+from fluxsched.api.schema.rpc import ApiError, Code, encode
 from fluxsched.api.server.server import Server
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.resource_set import ResourceSet
+from fluxsched.importers.ranks import keep_ranks
+from fluxsched.manager.arrays import Array
 from fluxsched.manager.audience import Audience
+from fluxsched.manager.consequences import catch_up
+from fluxsched.manager.draft import Draft
 from fluxsched.manager.manager import Manager
 from fluxsched.manager.peer import Peer
-from fluxsched.manager.scaling import replace_lost
+from fluxsched.manager.recovery import changed_under, find_misfits
+from fluxsched.manager.scaling import forget_emptied, replace_lost
 from fluxsched.manager.settings import ManagerSettings
 from fluxsched.manager.store import Store
+from fluxsched.protocol.link import Link
+from fluxsched.protocol.memory_link import MemoryLink
 from fluxsched.protocol.message import Message
-from fluxsched.protocol.payloads import ExpirationRequest, FeasibilityRequest
+from fluxsched.protocol.payloads import ExpirationRequest
 
 _LONGEST_SLEEP = 5.0  # so that a jump of the wall clock is noticed
 _CHECK_PATIENCE = 5.0
@@ -43,7 +50,7 @@ class Session:
     ):
         self.peer = Peer(service.manager)
         self.send, self.drop = send, drop
-        self.feasible: set[object] = set()  # what this scheduler has said could run
+        self.feasible: dict[object, float] = {}  # what this scheduler has said could run, and for how long
         self._service = service
 
     def receive(self, messages: list[Message]) -> None:
@@ -68,10 +75,12 @@ class ManagerService:
         reset: bool = False,
     ) -> None:
         self.store = store
-        self.manager = Manager(resources, settings, store.load(), time.time(), reset)
+        self.manager = Manager(resources, settings, store.load(), time.time(), reset, store)
         if self.manager.index.changes:
             store.save(self.manager.index.take_changes())
-        self.audience = Audience()
+        self.audience = Audience(server.broadcast)
+        self.after_settling: Callable[[], None] = lambda: None
+        self.after_going_back: list[Callable[[], None]] = []  # `manager` is then a new one
         self.refused_submits = self.failed_commits = 0
         self.session: Session | None = None
         self.scheduling = asyncio.Event()  # set while a scheduler has finished its handshake
@@ -90,12 +99,42 @@ class ManagerService:
     def _adopt(self) -> None:
         """Take over a manager that has just been read from the store."""
         self.manager.index.observer = self.audience.job_changed
-        self.audience.forget_all_but(self.manager.index.jobs)
+        self.manager.tasks.on_dropped = self._dropped
+        self.manager.attended = self.audience.gang_holders
+        self.audience.forget_all_but(self.manager.lookup)
         self._reattach_by = time.time() + self.manager.settings.reattach
         self.settle_soon()
 
+    def _dropped(self, array: Array, offsets: BitMap) -> None:
+        for job_id in self.audience.ids:
+            if array.first <= job_id <= array.last and job_id - array.first in offsets:
+                self.audience.job_changed(array.task(job_id - array.first).record)
+
+    def prepare_inventory(self, resources: ResourceSet) -> Callable[[], None]:
+        """Refuses one that lacks what a job holds. Returns the step that takes it."""
+        manager = self.manager
+        resources, roster = keep_ranks(resources, manager.roster)
+        if encode(resources.to_r()) == encode(manager.targets.resources.to_r()):
+            return lambda: None
+        targets = manager.targets.renewed(resources)
+        if misfits := find_misfits(manager, targets):
+            raise FluxschedError(f"{changed_under(misfits)}: drain its host, and wait for the job's end")
+
+        def take() -> None:
+            manager.targets, manager.roster = targets, roster
+            manager.index.changes.parts["roster", ""] = roster
+            manager.targets_changed()
+            self.settle_soon()
+
+        return take
+
+    def forget_feasible(self) -> None:
+        if self.session:
+            self.session.feasible = {}
+
     def configure(self, settings: ManagerSettings) -> None:
         self.manager.configure(settings)
+        self.forget_feasible()
         self._prune_at = 0.0
         self.settle_soon()
 
@@ -105,14 +144,19 @@ class ManagerService:
         self.session = Session(self, send, drop)
         return self.session
 
+    async def connect(self) -> Link:
+        """For a scheduler in the same process."""
+        await self.writable.wait()  # grants that cannot be stored would only fail the commit again
+        return MemoryLink(self.open_session, "the job manager went back to its last commit")
+
     def _drop_session(self) -> None:
         if session := self.session:
             session.close()
             session.drop()
 
-    async def why_infeasible(self, jobspec: Raw) -> str | None:
+    async def why_infeasible(self, draft: Draft, user: int) -> str | None:
         """Why the scheduler could never run it, "" if it could, or None if no scheduler says."""
-        return await self._objection("feasibility.check", FeasibilityRequest(jobspec))
+        return await self._objection("feasibility.check", {"jobspec": draft.jobspec, "userid": user})
 
     async def why_not_until(self, job_id: int, expiration: float) -> str | None:
         """The same for a running job's later end, which may meet a reservation."""
@@ -143,8 +187,7 @@ class ManagerService:
         if self._closed:
             return
         manager, now = self.manager, time.time()
-        if manager.lost:
-            self._replace_lost()
+        self._catch_up()
         if session := self.session:
             if messages := session.peer.settle(now):
                 session.send(messages)
@@ -155,6 +198,7 @@ class ManagerService:
         else:
             manager.index.touched.clear()  # the next handshake starts from all of the jobs
             manager.shares.refresh_at = now + _LONGEST_SLEEP
+        self.after_settling()
         if manager.index.changes:
             self._server.flush_soon(linger=True)
         wake_at = min(manager.wake_at, self._reattach_by, self._prune_at, now + _LONGEST_SLEEP)
@@ -164,9 +208,12 @@ class ManagerService:
             self._timer_at = wake_at
             self._timer = self._loop.call_later(max(0.0, wake_at - now), self._tick)
 
-    def _replace_lost(self) -> None:
-        for job_id, model in replace_lost(self.manager, time.time()):
-            self.audience.share_holders(job_id, model)
+    def _catch_up(self) -> None:
+        now = time.time()
+        if self.manager.lost:
+            for job_id, model in replace_lost(self.manager, now):
+                self.audience.share_holders(job_id, model)
+        catch_up(self.manager, now)
 
     def _tick(self) -> None:
         manager, now = self.manager, time.time()
@@ -178,10 +225,12 @@ class ManagerService:
         if self._reattach_by <= now:
             self._reattach_by = math.inf
             for job in list(manager.index.jobs.values()):
-                if job.record.tied and not self.audience.is_held(job.record.id):
+                if job.record.tied and job.record.t_end is None and not self.audience.is_held(job.record.id):
                     manager.finish(job, "cancelled", now, "disconnect", "its holder did not come back")
         if self._prune_at <= now:
             more = self.store.prune(now - manager.settings.keep_finished, manager.settings.keep_finished_jobs)
+            if self._reattach_by == math.inf:
+                forget_emptied(manager, now - manager.settings.keep_finished)
             self._prune_at, self._rows_since_prune = now + (0.05 if more else _PRUNE_EVERY), 0
         self.settle()
 
@@ -190,8 +239,7 @@ class ManagerService:
             raise ApiError(Code.STORAGE, "the daemon is stopping")
         if self._broken.done():
             raise self._broken.result()
-        if self.manager.lost:
-            self._replace_lost()
+        self._catch_up()
         if not (changes := self.manager.index.take_changes()):
             return
         try:
@@ -215,8 +263,12 @@ class ManagerService:
         except FluxschedError as fault:
             self._broken.set_result(fault)
             return
-        self.manager = Manager(self.manager.targets.resources, self.manager.settings, saved, time.time())
+        old = self.manager
+        self.manager = Manager(old.targets.resources, old.settings, saved, time.time(), archive=self.store)
+        self.manager.on_holding = old.on_holding
         self._adopt()
+        for tell in self.after_going_back:
+            tell()
 
     async def run(self) -> None:
         """Ends only by raising, when the store can be neither written nor read."""

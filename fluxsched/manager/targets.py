@@ -1,8 +1,9 @@
 """The inventory, and which of its execution targets are drained or shrunk."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 
-from msgspec import Struct, field
+from msgspec import Struct
 from pyroaring import BitMap
 
 from fluxsched.formats.constraint import Constraint
@@ -20,19 +21,29 @@ class Marked(Struct):
     hosts: str = ""
 
 
-class SavedTargets(Struct):
-    drained: dict[str, Marked] = field(default_factory=dict)
-    shrunk: Marked = field(default_factory=Marked)
-
-
 class Targets:
-    def __init__(self, resources: ResourceSet, saved: SavedTargets) -> None:
-        self.resources = resources
-        self.shrunk = self._find(saved.shrunk)
-        self.drained = {reason: self._find(marked) for reason, marked in saved.drained.items()}
-        self.node_sizes = lru_cache(maxsize=1024)(self._node_sizes)
+    """`unsaved` has the parts of the store that have changed, as `Changes.parts` takes them."""
 
-    def _node_sizes(self, constraint: Constraint | None) -> frozenset[Totals]:
+    def __init__(self, resources: ResourceSet, drained: Mapping[str, Marked], shrunk: Marked) -> None:
+        self.resources = resources
+        self.cached_node_sizes = lru_cache(maxsize=1024)(self.node_sizes)
+        self.unsaved: dict[tuple[str, str], Marked | None] = {}
+        self.shrunk = self._find(shrunk)
+        self.down = BitMap()
+        self.drained: dict[str, BitMap] = {}
+        self.reasons: dict[str, str] = {}  # as clients are told them
+        self._reason_of: dict[int, str] = {}
+        self._marks = dict(drained)
+        for key, marked in drained.items():
+            self._add(key.removeprefix("="), self._find(marked))
+        if (mark := self._mark(self.shrunk)) != shrunk:
+            self.unsaved["shrunk", ""] = mark
+
+    def renewed(self, resources: ResourceSet) -> "Targets":
+        """The same marks, on another inventory."""
+        return Targets(resources, self._marks, self._mark(self.shrunk))
+
+    def node_sizes(self, constraint: Constraint | None) -> frozenset[Totals]:
         resources = self.resources
         ranks = resources.ranks
         if constraint:
@@ -53,17 +64,8 @@ class Targets:
         ranks = parse_idset(marked.ranks)
         return ranks if self._same_hosts(ranks, marked.hosts) else self.resources.hosts.ranks(marked.hosts)
 
-    def saved(self) -> SavedTargets:
-        def mark(ranks: BitMap) -> Marked:
-            return Marked(format_idset(ranks), self.resources.hosts.hostlist(ranks))
-
-        return SavedTargets(
-            {why: mark(ranks) for why, ranks in self.drained.items() if ranks}, mark(self.shrunk)
-        )
-
-    @property
-    def down(self) -> BitMap:
-        return BitMap.union(BitMap(), BitMap(), *self.drained.values())
+    def _mark(self, ranks: BitMap) -> Marked:
+        return Marked(format_idset(ranks), self.resources.hosts.hostlist(ranks))
 
     @property
     def up(self) -> BitMap:
@@ -83,16 +85,36 @@ class Targets:
         return select_targets(text, self.resources.ranks, self.resources.hosts)
 
     def drain(self, ranks: BitMap, reason: str) -> None:
-        self._unmark(ranks)
-        self.drained[reason] = self.drained.get(reason, BitMap()) | (ranks - self.shrunk)
+        """A target that has a reason keeps it."""
+        if reason:
+            self.undrain(ranks & self.drained.get("", BitMap()))
+        self._add(reason, ranks - self.shrunk - self.down)
 
     def undrain(self, ranks: BitMap) -> None:
         """Shrink wins: a shrunk target stays out."""
-        self._unmark(ranks)
+        for reason in {self._reason_of.pop(rank) for rank in ranks & self.down}:
+            self._set(reason, self.drained[reason] - ranks)
+        self.down = self.down - ranks
 
     def shrink(self, ranks: BitMap) -> None:
-        self._unmark(ranks)
+        self.undrain(ranks)
         self.shrunk = self.shrunk | ranks
+        self.unsaved["shrunk", ""] = self._mark(self.shrunk)
 
-    def _unmark(self, ranks: BitMap) -> None:
-        self.drained = {why: rest for why, marked in self.drained.items() if (rest := marked - ranks)}
+    def _add(self, reason: str, ranks: BitMap) -> None:
+        self.down = self.down | ranks
+        self._reason_of.update(dict.fromkeys(ranks, reason))
+        self._set(reason, self.drained.get(reason, BitMap()) | ranks)
+
+    def _set(self, reason: str, ranks: BitMap) -> None:
+        key, mark = f"={reason}", self._mark(ranks) if ranks else None
+        if mark != self._marks.get(key):
+            self.unsaved["drained", key] = mark
+        if mark:
+            self.drained[reason], self._marks[key] = ranks, mark
+            if reason:
+                self.reasons[reason] = mark.ranks
+        else:
+            self.drained.pop(reason, None)
+            self.reasons.pop(reason, None)
+            self._marks.pop(key, None)

@@ -1,9 +1,7 @@
 """The process that the user started: it forks the keeper, passes signals to it, and exits as it does."""
 
 import asyncio
-import errno
 import os
-import shutil
 import signal
 import sys
 import traceback
@@ -15,8 +13,8 @@ from msgspec.structs import replace
 
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.runner import processes
+from fluxsched.runner.command import CannotExecute, check_program
 from fluxsched.runner.keeper import FROM_TERMINAL, Keeper
-from fluxsched.runner.launch import CannotExecute
 from fluxsched.runner.order import FAILED, SIGNALLED, Order
 from fluxsched.runner.supervisor import ENDING_SIGNALS
 
@@ -61,17 +59,10 @@ def _fork(order: Order, work: Callable[[], int]) -> int:
         os._exit(code)
 
 
-def _check_program(program: str) -> None:
-    """Before the wait, which may be long."""
-    if not shutil.which(program):
-        number = errno.EACCES if "/" in program and os.path.exists(program) else errno.ENOENT
-        raise CannotExecute(program, OSError(number, os.strerror(number)))
-
-
 def _front(
     order: Order, on_submitted: Callable[[int], None], on_forked: Callable[[], None] = lambda: None
 ) -> int:
-    _check_program(order.command[0])
+    check_program(order.command[0])
     processes.adopt_orphans()
     strangers = {each.pid for each in processes.descendants()}  # from a shell that exec'd this
     awaited = [each for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN] + [signal.SIGCHLD]

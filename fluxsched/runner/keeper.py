@@ -9,11 +9,11 @@ from math import inf
 
 from fluxsched.api.client.async_client import AsyncClient
 from fluxsched.api.client.lease import AsyncLease, LeaseEvent
-from fluxsched.api.schema.messages import Job
+from fluxsched.api.schema.messages import Execution, Job
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.runner.launch import find_host, launch
+from fluxsched.runner.command import start_command
 from fluxsched.runner.order import SIGNALLED, Order
-from fluxsched.runner.processes import kill_all
+from fluxsched.runner.processes import die_with_parent, kill_all
 from fluxsched.runner.supervisor import ENDING_SIGNALS, Supervisor
 
 FROM_TERMINAL = 0x80  # the front writes each signal as one byte, with this flag
@@ -25,9 +25,8 @@ class Keeper:
     def __init__(self, order: Order, front: int, group: int, signals: int, mask: Iterable[int]) -> None:
         """`signals` is a pipe from the front. The command gets the process group `group` and this mask."""
         self._order, self._signals = order, signals
-        self._supervisor = Supervisor(
-            order, front, lambda: launch(order, self._lease, group, mask), self._confirm
-        )
+        self._group, self._mask = group, mask
+        self._supervisor = Supervisor(order, front, self._start, self._confirm)
         self._stirred = asyncio.Event()
         self._interrupted: asyncio.Future[int]
         self._lease: AsyncLease
@@ -57,7 +56,23 @@ class Keeper:
 
     async def _submit(self, client: AsyncClient) -> AsyncLease:
         order = self._order
-        return await client.lease(order.jobspec_for(await find_host(client, order)), priority=order.priority)
+        return await client.lease(
+            order.jobspec_for(await client.find_host(order.host)),
+            priority=order.priority,
+            end_together=order.end_together,
+            hibernate_at_limit=order.hibernate_at_limit,
+            executes=Execution(order.log_pattern.encode(errors="replace").decode()),
+        )
+
+    def _start(self) -> int:
+        def prepare() -> None:
+            die_with_parent()
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+        return start_command(
+            self._lease.job, self._order.command, os.environ, self._order.warn,
+            close_fds=False, process_group=self._group, preexec_fn=prepare,
+        )  # fmt: skip
 
     def _read_signals(self) -> None:
         if not (written := os.read(self._signals, 256)):  # the front was killed
@@ -109,7 +124,7 @@ class Keeper:
             self._confirming[job.step] = asyncio.create_task(confirm())
 
     async def _release(self, failed: bool) -> None:
-        releasing = asyncio.create_task(self._lease.release(failed))
+        releasing = asyncio.create_task(self._lease.release(failed, self._supervisor.exit))
         await asyncio.wait([releasing], timeout=_HURRIED_PATIENCE)
         if not releasing.done() and not self._interrupted.done():
             self._order.inform(f"waiting for the daemon, to free job {self._lease.id}")

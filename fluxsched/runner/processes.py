@@ -4,8 +4,8 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Container, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from fluxsched.formats.errors import FluxschedError
@@ -13,7 +13,6 @@ from fluxsched.runner.order import SIGNALLED
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STILL = frozenset("TtZX")  # stopped, traced or dead
-_SHELLS = frozenset(("sh", "ash", "bash", "dash", "fish", "ksh", "zsh"))
 _libc = ctypes.CDLL(None)
 
 
@@ -31,6 +30,15 @@ def _prctl(option: int, value: int) -> bool:
 def adopt_orphans() -> None:
     if not _prctl(_PR_SET_CHILD_SUBREAPER, 1) or read_process(os.getpid()) is None:
         raise FluxschedError("`fluxsched run` needs Linux and its /proc; elsewhere use `fluxsched submit`")
+
+
+@contextmanager
+def not_adopting() -> Iterator[None]:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
@@ -54,11 +62,17 @@ def _read_all(folder: str) -> list[Process]:
 
 def descendants(but: Container[int] = ()) -> list[Process]:
     """Parents come before their children. `but` leaves out some, with their own descendants."""
+    own = os.getpid()
+    return families(lambda process: process.parent == own, but)
+
+
+def families(is_head: Callable[[Process], bool], but: Container[int] = ()) -> list[Process]:
+    """Some processes, and then their descendants."""
+    found: list[Process] = []
     children: dict[int, list[Process]] = {}
     for process in _read_all("/proc"):
         if process.pid not in but:
-            children.setdefault(process.parent, []).append(process)
-    found = children.pop(os.getpid(), [])
+            (found if is_head(process) else children.setdefault(process.parent, [])).append(process)
     for process in found:
         found += children.pop(process.pid, ())
     return found
@@ -70,51 +84,17 @@ def send(processes: Iterable[Process], signum: int) -> None:
             os.kill(process.pid, signum)
 
 
-def _handles(pid: int, signum: int) -> bool:
-    """Whether it is a program with a handler. A shell is none, since its traps wait for its children."""
-    with suppress(OSError, ValueError), open(f"/proc/{pid}/status", "rb") as file:
-        caught = int(file.read().partition(b"\nSigCgt:")[2].partition(b"\n")[0], 16)
-        return bool(caught >> signum - 1 & 1) and not _is_shell(pid)
-    return False
-
-
-def _is_shell(pid: int) -> bool:
-    return os.path.basename(os.readlink(f"/proc/{pid}/exe")).removesuffix(" (deleted)") in _SHELLS
-
-
-def send_sparing_workers(signum: int, only: Container[int] | None = None) -> set[int]:
-    """Signal the descendants, but for those that it would kill under a program that handles it.
-
-    A trainer cannot save its state once its data loaders are dead. Returns the pids that were spared.
-    """
-    covered: set[int] = set()
-    spared: set[int] = set()
-    chosen = []
-    for process in descendants():
-        handles, works = _handles(process.pid, signum), process.parent in covered
-        if handles or works:
-            covered.add(process.pid)
-        if only is not None and process.pid not in only:
-            continue
-        if works and not handles:
-            spared.add(process.pid)
-        else:
-            chosen.append(process)
-    send(chosen, signum)
-    return spared
-
-
 def exit_code(status: int) -> int:
     code = os.waitstatus_to_exitcode(status)
     return SIGNALLED - code if code < 0 else code
 
 
 def reap() -> tuple[dict[int, int], bool]:
-    """The exit codes of the children that have ended, and whether any is left."""
+    """The wait statuses of the children that have ended, and whether any is left."""
     ended: dict[int, int] = {}
     try:
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[found[0]] = exit_code(found[1])
+            ended[found[0]] = found[1]
     except ChildProcessError:
         return ended, False
     return ended, True

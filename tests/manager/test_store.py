@@ -58,7 +58,7 @@ def test_jobs_marks_and_usage_come_back(path):
         (lambda path: execute(path, "UPDATE jobs SET body = x'7b' WHERE id = 1"), "damaged"),
         (lambda path: execute(path, "DROP TABLE parts"), "damaged"),
         (lambda path: execute(path, "PRAGMA application_id = 1"), "another program's"),
-        (lambda path: execute(path, "PRAGMA user_version = 2"), "format version 2.*upgrade"),
+        (lambda path: execute(path, "PRAGMA user_version = 3"), "format version 3.*upgrade"),
     ],
 )
 def test_an_unfit_store_is_refused_and_left_as_it_is(path, spoil, complaint):
@@ -88,7 +88,7 @@ def test_pruning_goes_by_age_and_by_number_and_spares_active_jobs(path):
 
 def test_marks_follow_their_hosts_into_a_new_inventory(path):
     targets = Desk(load(path), resource_set("0-4", hosts="n0,new,n[1-3]")).manager.targets
-    assert (format_idset(targets.drained["fan"]), format_idset(targets.shrunk)) == ("3", "4")
+    assert (format_idset(targets.drained["fan"]), format_idset(targets.shrunk)) == ("2", "3")
 
 
 @pytest.mark.parametrize(

@@ -1,54 +1,21 @@
 """The asyncio client."""
 
 import asyncio
-import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator, Iterable
 from contextlib import suppress
 from typing import Any
 
 from msgspec import Raw
 
-from fluxsched.api.client.connection import DaemonConnection
+from fluxsched.api.client.batch import BatchClient
+from fluxsched.api.client.gang import AsyncGang
+from fluxsched.api.client.jobspecs import Jobspec, copies_of, make_jobspec
 from fluxsched.api.client.lease import AsyncLease
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema.messages import DEFAULT_PRIORITY, Event, Job, Resources
 from fluxsched.api.schema.rpc import Unreachable, encode
-from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.formats.jobspec_builder import build_jobspec, build_resources
-from fluxsched.formats.memory import parse_memory
-from fluxsched.formats.requires import parse_requires
-
-Jobspec = Mapping[str, Any]
-
-
-def make_jobspec(
-    *,
-    nodes: int = 0,
-    slots: int = 0,
-    cores: int = 1,
-    gpus: int = 0,
-    memory: float | str = 0,
-    exclusive: bool = False,
-    duration: float | str = 0,
-    requires: Sequence[str] = (),
-    name: str = "",
-    system: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """A jobspec for `slots` (by default one a node), each with `cores`, `gpus` and `memory`.
-
-    `requires` takes what `--requires` does, and `system` holds any further `attributes.system`.
-    """
-    more: dict[str, Any] = {"job": {"name": name}} if name else {}
-    if requires:
-        terms = [parse_requires(each) for each in ([requires] if isinstance(requires, str) else requires)]
-        more["constraints"] = terms[0] if len(terms) == 1 else {"and": terms}
-    resources = build_resources(nodes, slots, cores, gpus, parse_memory(memory), exclusive)
-    seconds = parse_duration(duration)
-    return build_jobspec(
-        resources, 0.0 if math.isinf(seconds) else seconds, ("lease",), more | dict(system or {})
-    )
 
 
 class _Allocation(Awaitable[AsyncLease]):
@@ -68,7 +35,7 @@ class _Allocation(Awaitable[AsyncLease]):
         await self._lease.__aexit__(kind, *rest)
 
 
-class AsyncClient(DaemonConnection):
+class AsyncClient(BatchClient):
     """Connects on first use, and again on the first use after a connection was lost."""
 
     def allocate(
@@ -103,11 +70,16 @@ class AsyncClient(DaemonConnection):
             await self.call(api.RELEASE, api.Release(job_id, final=True))
 
     async def lease(
-        self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY, tie: bool = True
+        self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY, tie: bool = True, **options: Any
     ) -> AsyncLease:
-        """Submit a job and become its holder, without waiting for it to start."""
+        """Submit a job and become its holder, without waiting for it to start.
+
+        `options` are further parameters of `submit`, such as `end_together` and `hibernate_at_limit`.
+        """
         await self._channel()  # a daemon that was never there is not waited for
-        wish = api.Submit(Raw(encode(jobspec)), priority, os.urandom(16).hex(), attach=True, tie=tie)
+        wish = api.Submit(
+            Raw(encode(jobspec)), priority, os.urandom(16).hex(), attach=True, tie=tie, **options
+        )
         submitting = asyncio.ensure_future(self._submit_once(wish))
         try:
             return await self.attach(await asyncio.shield(submitting))
@@ -146,16 +118,16 @@ class AsyncClient(DaemonConnection):
         key: str | None = None,
         hold: bool = False,
         tie: bool = False,
+        end_together: bool = False,
     ) -> list[int]:
         """Submit all of the jobs, such as a gang's members, or none."""
-        runs: list[api.Copies] = []
-        for jobspec in jobspecs:
-            text = Raw(encode(jobspec))
-            if runs and runs[-1].jobspec == text:
-                runs[-1].count += 1
-            else:
-                runs.append(api.Copies(text))
-        return (await self.call(api.SUBMIT_MANY, api.SubmitMany(runs, priority, key, hold, tie=tie))).ids
+        wish = api.SubmitMany(copies_of(jobspecs), priority, key, hold, tie=tie, end_together=end_together)
+        return (await self.call(api.SUBMIT_MANY, wish)).ids
+
+    async def gang(self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY) -> AsyncGang:
+        """Hold the elastic gang that the jobspec names. It has no members until it is scaled."""
+        await self._channel()
+        return await AsyncGang(self, jobspec, priority)._attached()
 
     async def job(self, job_id: int) -> Job:
         return await self.call(api.JOB, api.JobRef(job_id))

@@ -11,7 +11,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from fluxsched.api.client.async_client import AsyncClient, Jobspec
+from fluxsched.api.client.async_client import AsyncClient
+from fluxsched.api.client.gang import AsyncGang
+from fluxsched.api.client.jobspecs import Jobspec
 from fluxsched.api.client.lease import AsyncLease, LeaseView
 from fluxsched.api.schema.messages import DEFAULT_PRIORITY, Event, Job
 from fluxsched.api.schema.rpc import ApiError, Method
@@ -94,6 +96,29 @@ class Lease(LeaseView):
     release = _blocking(AsyncLease.release)
 
 
+class Gang:
+    """Stays attached to its members through restarts of the daemon. Leaving `with` ends them."""
+
+    def __init__(self, client: "Client", inner: AsyncGang) -> None:
+        self._client, self._inner = client, inner
+
+    @property
+    def members(self) -> dict[int, Job]:
+        return self._inner.members
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    scale = _blocking(AsyncGang.scale)
+    next_event = _blocking(AsyncGang.next_event)
+    confirm = _blocking(AsyncGang.confirm)
+    release = _blocking(AsyncGang.release)
+    close = _blocking(AsyncGang.close)
+
+
 class Client:
     """Has the methods of AsyncClient, and may be shared between threads."""
 
@@ -137,13 +162,19 @@ class Client:
         """Wait for a lease on a jobspec, or on what `make_jobspec` makes of the other keywords."""
         return Lease(self, _run(self._inner.allocate(jobspec, priority=priority, timeout=timeout, **wanted)))
 
-    def lease(self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY, tie: bool = True) -> Lease:
+    def lease(
+        self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY, tie: bool = True, **options: Any
+    ) -> Lease:
         """Submit a job and become its holder, without waiting for it to start."""
-        return Lease(self, _run(self._inner.lease(jobspec, priority=priority, tie=tie)))
+        return Lease(self, _run(self._inner.lease(jobspec, priority=priority, tie=tie, **options)))
 
     def attach(self, job_id: int) -> Lease:
         """Become the holder of a job that exists."""
         return Lease(self, _run(self._inner.attach(job_id)))
+
+    def gang(self, jobspec: Jobspec, *, priority: int = DEFAULT_PRIORITY) -> Gang:
+        """Hold the elastic gang that the jobspec names. It has no members until it is scaled."""
+        return Gang(self, _run(self._inner.gang(jobspec, priority=priority)))
 
     def watch(self, ids: Iterable[int] | None = None) -> Iterator[Event]:
         """Subscribe, and return the events from now on. They end in Unreachable if the daemon goes away."""
@@ -159,6 +190,11 @@ class Client:
     close = _blocking(AsyncClient.close)
     submit = _blocking(AsyncClient.submit)
     submit_many = _blocking(AsyncClient.submit_many)
+    batch = _blocking(AsyncClient.batch)
+    join = _blocking(AsyncClient.join)
+    retry = _blocking(AsyncClient.retry)
+    cancel_many = _blocking(AsyncClient.cancel_many)
+    find_host = _blocking(AsyncClient.find_host)
     job = _blocking(AsyncClient.job)
     jobs = _blocking(AsyncClient.jobs)
     wait = _blocking(AsyncClient.wait)

@@ -8,6 +8,8 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 
 from fluxsched.api.client.channel import Channel, open_endpoint, open_socket
+from fluxsched.api.client.launchers import Post, find_host
+from fluxsched.api.schema.messages import RESOURCES, Nothing
 from fluxsched.api.schema.rpc import MAX_BATCH, ApiError, Code, Method, Unreachable, decoder
 from fluxsched.api.transport.locations import find_socket
 from fluxsched.api.transport.security import KeySource, load_security
@@ -22,6 +24,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 @cache
 def _result_decoder(method: Method[Any, Any]) -> Any:
     return decoder(method.result)
+
+
+def _key_anywhere(key: KeySource | None) -> str | None:
+    """A key's file by its absolute path, or the key itself."""
+    return None if key is None else os.path.abspath(key) if os.path.exists(key) else str(key)
 
 
 class DaemonConnection:
@@ -41,7 +48,9 @@ class DaemonConnection:
         self.patience = patience
         self._endpoint = address if isinstance(address, str) and "://" in address else None
         self._path = find_socket(address)
+        self._by_default = address is None
         self._security = load_security(key, server_key, insecure=insecure)
+        self._keys = key, server_key, insecure
         self._current: Channel | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
@@ -67,13 +76,21 @@ class DaemonConnection:
             if self._closed:
                 raise FluxschedError("the client was closed")
             if not self._current or self._current.lost:
-                opening = (
-                    open_endpoint(self._endpoint, self._security)
-                    if self._endpoint
-                    else open_socket(self._path)
-                )
-                self._current = Channel(await opening)
+                self._current = Channel(await self._open())
             return self._current
+
+    async def _open(self) -> Any:
+        if self._endpoint:
+            return await open_endpoint(self._endpoint, self._security)
+        try:
+            return await open_socket(self._path)
+        except Unreachable:
+            if self._by_default:  # on a login node the daemon is behind the user's own Flux broker
+                from fluxsched.api.client.broker import open_broker_transport
+
+                if transport := await open_broker_transport():
+                    return transport
+            raise
 
     async def call(self, method: Method[P, T], params: P) -> T:
         """Call any method. Concurrent calls are pipelined. Raises ApiError or Unreachable."""
@@ -93,6 +110,21 @@ class DaemonConnection:
                 else:
                     answers.append(_result_decoder(method)(answer))
         return answers
+
+    async def find_host(self, named: str | None = None) -> str:
+        """This host's name in the daemon's inventory."""
+        remote = (self._endpoint or "").startswith("tcp://")
+        return find_host(await self.call(RESOURCES, Nothing()), named, remote)
+
+    def _post(self, host: str) -> Post:
+        """It holds from any folder."""
+        key, server_key, insecure = self._keys
+        address = self._endpoint or str(self._path.parent.resolve())
+        if address.startswith("ipc://") and not address.startswith("ipc://@"):
+            address = f"ipc://{os.path.abspath(address.removeprefix('ipc://'))}"
+        if not self._endpoint:
+            return Post(address, host)
+        return Post(address, host, _key_anywhere(key), _key_anywhere(server_key), insecure)
 
     async def _insist(self, method: Method[P, T], params: P) -> T:
         """Make a call that is safe to repeat, through a restart of the daemon or a spell of full disk."""

@@ -44,7 +44,7 @@ class JobEnded(FluxschedError):
         self.job = job
 
 
-def _kinds(old: Job | None, new: Job) -> list[EventKind]:
+def event_kinds(old: Job | None, new: Job) -> list[EventKind]:
     """What leads from one record to another. Records between them may have been missed."""
     if new.state in FINISHED:
         return [] if old and old.state in FINISHED else ["ended"]
@@ -169,7 +169,7 @@ class AsyncLease(LeaseView):
                 del channel.holders[self._id]
 
     def _update(self, job: Job) -> None:
-        self._events.extend(LeaseEvent(kind, job) for kind in _kinds(self._known, job))
+        self._events.extend(LeaseEvent(kind, job) for kind in event_kinds(self._known, job))
         self._known = self.job = job
         self._stirred.set()
 
@@ -219,13 +219,15 @@ class AsyncLease(LeaseView):
     async def extend(self, duration: float | str) -> Job:
         return await self._client.call(api.EXTEND, api.Extend(self._id, duration))
 
-    async def release(self, failed: bool = False) -> Job:
+    async def release(self, failed: bool = False, exit: api.Exit | None = None) -> Job:
         """End the job, whatever its state. In a scaled gang a member that has `failed` is replaced."""
         if not (self._known and self._known.state in FINISHED):
             if self._fault:  # its id may be another job's by now
                 raise self._fault
             try:
-                self._update(await self._client._insist(api.RELEASE, api.Release(self._id, True, failed)))
+                self._update(
+                    await self._client._insist(api.RELEASE, api.Release(self._id, True, failed, exit))
+                )
             finally:
                 self._keeper.cancel()
         return self.job

@@ -11,10 +11,14 @@ from fluxsched.protocol.payloads import Priority
 
 DEFAULT_PRIORITY = 16
 MAX_SUBMIT = 2**16
+MAX_RESTARTS = 10_000
 
 JobId = Annotated[int, Meta(ge=0, lt=2**53)]
 AnyJobId = Annotated[int, Meta(ge=0)]  # Flux's ids go past 2^53
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
+Key = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
+Restarts = Annotated[int, Meta(ge=0, le=MAX_RESTARTS)]
+UserId = Annotated[int, Meta(ge=0, lt=2**32)]
 State = Literal["pending", "running", "pausing", "paused", "resuming", "done", "cancelled", "denied"]
 FINISHED = frozenset(("done", "cancelled", "denied"))
 
@@ -25,6 +29,35 @@ class Notice(Result):
     action: Literal["end", "hibernate"]
     deadline: float
     signal: int = 0  # for hibernate
+
+
+class Exit(Params):
+    """How a job's command ended. After a signal the code is 128 plus its number."""
+
+    code: Annotated[int, Meta(ge=0, le=255)]
+    signal: Annotated[int, Meta(ge=0, le=127)] = 0
+    note: Annotated[str, Meta(max_length=1000)] = ""  # why it could not be executed
+
+
+class Attempt(Result):
+    """An earlier start of a job."""
+
+    attempt: int
+    t_start: float
+    t_end: float
+    cause: str = ""  # as a job's, or hibernate
+    exit_code: int | None = None
+    signal: int = 0
+    log: str = ""
+
+
+class Rendezvous(Result, omit_defaults=False):
+    """A gang member's place among those that ran when it started, and where they meet."""
+
+    rank: int
+    world_size: int
+    master_addr: str
+    master_port: int
 
 
 class Job(Result):
@@ -55,8 +88,30 @@ class Job(Result):
     t_estimate: float | None = None
     notice: Notice | None = None
     step: int = 0  # counts the requests to pause, resume and hibernate; `confirm` names one
-    cause: str = ""  # what ended it: timeout, preempt, cancel, scale, disconnect, failed or inventory
+    cause: str = ""  # why it ended badly: failed, timeout, preempt, lost, gang, dependency, cancel and so on
     note: str = ""
+    team: str = ""  # the one that it names
+    rendezvous: Rendezvous | None = None
+    array: str = ""  # the ids of all of its array's tasks, as in "8-47"
+    index: int | None = None  # in its array
+    batch: bool = False  # its user's launcher executes it
+    unexecuted: bool = False  # its jobspec has a command, and nothing executes it
+    command: tuple[str, ...] = ()  # only where one is executed; cut where it is long
+    log: str = ""
+    attempt: int = 0  # how often its command has been started
+    attempts: tuple[Attempt, ...] = ()  # the earlier ones, up to 100
+    retries: int = 0  # that are left
+    exit_code: int | None = None
+    signal: int = 0
+
+
+def succeeded(job: Job) -> bool:
+    return job.state == "done" and not job.cause
+
+
+def has_failed(job: Job) -> bool:
+    """It ran, and ended badly without anybody asking for its end."""
+    return job.state in FINISHED and job.t_start is not None and job.cause not in ("", "cancel", "scale")
 
 
 class Nothing(Params):
@@ -71,15 +126,24 @@ class JobRef(Params):
     id: AnyJobId
 
 
+class Execution(Params):
+    """A holder's word that it executes the job's command, and where the output goes."""
+
+    log: Annotated[str, Meta(max_length=4096)] = ""  # {id} stands for the job's id
+
+
 class Submit(Params):
     """`attach` makes this connection the job's holder. `tie` also ends the job when it closes."""
 
     jobspec: Raw
     priority: Priority = DEFAULT_PRIORITY
-    key: Annotated[str, Meta(min_length=1, max_length=MAX_NAME)] | None = None
+    key: Key | None = None
     hold: bool = False
     attach: bool = False
     tie: bool = False
+    end_together: bool = False  # its failure ends the other members of its gang
+    hibernate_at_limit: Restarts = 0  # so many times it hibernates at its time limit, and gets a new one
+    executes: Execution | None = None
 
 
 class Submitted(Result):
@@ -89,6 +153,7 @@ class Submitted(Result):
 class Copies(Params):
     jobspec: Raw
     count: Annotated[int, Meta(ge=1, le=MAX_SUBMIT)] = 1
+    priority: Priority | None = None  # in place of the request's
 
 
 class SubmitMany(Params):
@@ -96,10 +161,12 @@ class SubmitMany(Params):
 
     jobs: Annotated[list[Copies], Meta(min_length=1, max_length=MAX_SUBMIT)]
     priority: Priority = DEFAULT_PRIORITY
-    key: Annotated[str, Meta(min_length=1, max_length=MAX_NAME)] | None = None
+    key: Key | None = None
     hold: bool = False
     attach: bool = False
     tie: bool = False
+    end_together: bool = False
+    hibernate_at_limit: Restarts = 0
 
 
 class SubmittedMany(Result):
@@ -107,14 +174,35 @@ class SubmittedMany(Result):
 
 
 class JobFilter(Params):
-    """The active jobs, and up to `finished` of those that ended last."""
+    """The active jobs, and up to `finished` of those that ended last. With `failed`, only such of these."""
 
-    user: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    user: UserId | None = None
     finished: Annotated[int, Meta(ge=0, le=10**6)] = 0
+    failed: bool = False
+
+
+class Progress(Result, omit_defaults=False):
+    """How many jobs of a set are at each stage."""
+
+    waiting: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0  # or were cancelled or denied
+
+
+class ArrayRecord(Result):
+    ids: str
+    indices: str
+    progress: Progress
+    task: Job  # what its tasks have in common
+    max_running: int = 0
 
 
 class Jobs(Result):
+    """A waiting task is among `jobs` only once it is near its turn. `arrays` count them all."""
+
     jobs: list[Job]
+    arrays: list[ArrayRecord] = field(default_factory=list)
 
 
 class WithheldWish(Params):
@@ -122,7 +210,7 @@ class WithheldWish(Params):
 
 
 class Withheld(Result):
-    """Waiting jobs that a cap or a hold keeps from the scheduler, and so out of its plan."""
+    """Waiting jobs that a hold, a dependency or the like keeps from the scheduler, and so out of its plan."""
 
     count: int
     jobs: list[Job]
@@ -134,6 +222,7 @@ class Release(Params):
     id: JobId
     final: bool = False
     failed: bool = False
+    exit: Exit | None = None
 
 
 class Confirm(Params):
@@ -185,13 +274,24 @@ class Usage(Result):
 
 
 class Scale(Params):
-    """Sets how many members a role has. `user` is the gang's, by default the caller."""
+    """Sets how many members a role has. `user` is the gang's, by default the caller.
+
+    New members are copies of a member, or else of `jobspec`, with which the gang need not exist yet.
+    """
 
     gang: Name
     count: Annotated[int, Meta(ge=0, le=MAX_SUBMIT)]
     role: Name = ""
     user: int | None = None
     tie: bool = False
+    jobspec: Raw = Raw()
+    priority: Priority = DEFAULT_PRIORITY  # for `jobspec`
+
+
+class GangRef(Params):
+    """One of the caller's gangs."""
+
+    gang: Name
 
 
 class Scaled(Result, omit_defaults=False):
@@ -230,6 +330,7 @@ EXTEND = Method("extend", Extend, Job)
 HOLD = Method("hold", JobRef, Job)
 UNHOLD = Method("unhold", JobRef, Job)
 SCALE = Method("scale", Scale, Scaled)
+ATTACH_GANG = Method("attach_gang", GangRef, Jobs)
 USAGE = Method("usage", Nothing, Usage)
 WATCH = Method("watch", Watch, Done)
 RESOURCES = Method("resources", Nothing, Resources)

@@ -70,6 +70,10 @@ def decoder(wanted: type[T]) -> Callable[[bytes | msgspec.Raw], T]:
     return msgspec.json.Decoder(wanted, dec_hook=decode_hook).decode
 
 
+def notification(method: str, params: object) -> bytes:
+    return encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
 class Caller(Protocol):
     """The connection on which a request came."""
 
@@ -79,6 +83,11 @@ class Caller(Protocol):
     streaming: bool  # set it to keep sending to a client that has closed only its writing side
 
     def notify(self, method: str, params: object) -> None: ...
+
+    def send_notification(self, message: bytes) -> None: ...
+
+    def listen(self) -> None:
+        """From now on it is sent all that the server broadcasts."""
 
 
 class Later(Generic[T]):

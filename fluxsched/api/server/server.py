@@ -16,7 +16,18 @@ import msgspec
 import structlog
 from msgspec import Raw, Struct
 
-from fluxsched.api.schema.rpc import MAX_BATCH, ApiError, Code, Handler, Handlers, Later, decoder, encode
+from fluxsched.api.schema.rpc import (
+    MAX_BATCH,
+    ApiError,
+    Code,
+    Handler,
+    Handlers,
+    Later,
+    decoder,
+    encode,
+    notification,
+)
+from fluxsched.api.server.broadcast import Broadcast, Bundle
 from fluxsched.formats.errors import FluxschedError, FormatError, quoted
 from fluxsched.formats.targets import NoSuchTarget
 
@@ -61,6 +72,7 @@ class Server:
         self.routes: dict[str, tuple[Callable[[Raw], Any], Handler[Any, Any], bool]] = {}
         self.loop = asyncio.get_running_loop()
         self.unsent: list[Connection] = []
+        self.broadcast = Broadcast()
         self._flush_due = False
         self._linger = 0
 
@@ -90,6 +102,7 @@ class Server:
             self.commit()
         except FluxschedError as fault:
             failure = str(fault)
+        self.broadcast.seal()
         unsent, self.unsent = self.unsent, []
         for connection in unsent:
             connection.flush(failure)
@@ -113,7 +126,7 @@ class Connection:
         self.streaming = self.closed = self.congested = False
         self.inbox: deque[tuple[bytes | Raw, _Batch | None]] = deque()
         self.open_requests = 0
-        self._held: list[tuple[Raw | None, bytes, _Batch | None]] = []
+        self._held: list[tuple[Raw | None, bytes | Bundle, _Batch | None]] = []
         self._held_bytes = 0
         self._task: asyncio.Task[None] | None = None
         self._work_due = False
@@ -121,6 +134,12 @@ class Connection:
 
     def write(self, messages: list[bytes]) -> None:
         raise NotImplementedError
+
+    def write_bundled(self, messages: list[bytes | Bundle]) -> None:
+        """For a transport that can send a bundle without a copy of its own."""
+        self.write(
+            [one for each in messages for one in (each.messages if isinstance(each, Bundle) else [each])]
+        )
 
     def hang_up(self) -> None:
         raise NotImplementedError
@@ -133,6 +152,7 @@ class Connection:
             self.closed = True
             self.inbox.clear()
             self.server.connections.discard(self)
+            self.server.broadcast.listeners.pop(self, None)
             if self._task:
                 self._task.cancel()
             self.hang_up()
@@ -145,7 +165,18 @@ class Connection:
             self.work()
 
     def notify(self, method: str, params: object) -> None:
-        self._hold(None, encode({"jsonrpc": "2.0", "method": method, "params": params}), None)
+        self.send_notification(notification(method, params))
+
+    def send_notification(self, message: bytes) -> None:
+        self._hold(None, message, None)
+
+    def listen(self) -> None:
+        self.server.broadcast.seal()
+        self.server.broadcast.listeners[self] = self._expect
+
+    def _expect(self, bundle: Bundle) -> None:
+        self._make_due()
+        self._held.append((None, bundle, None))
 
     def refuse(self, code: int, text: str, batch: _Batch | None = None) -> None:
         """Answer something that is not a request."""
@@ -245,21 +276,26 @@ class Connection:
     def _hold(self, request_id: Raw | None, message: bytes, batch: _Batch | None) -> None:
         if self.closed:
             return
-        if not self._held:
-            self.server.unsent.append(self)
-            self.server.flush_soon()
+        if self in self.server.broadcast.listeners:  # what is broadcast later must come after this
+            self.server.broadcast.seal()
+        self._make_due()
         self._held.append((request_id, message, batch))
         self._held_bytes += len(message)
 
+    def _make_due(self) -> None:
+        if not self._held:
+            self.server.unsent.append(self)
+            self.server.flush_soon()
+
     def flush(self, failure: str | None) -> None:
         held, self._held, self._held_bytes = self._held, [], 0
-        messages = []
+        messages: list[bytes | Bundle] = []
         for request_id, message, batch in held:
             if request_id is not None:
                 self.open_requests -= 1
             if failure:
                 message = _error(request_id, Code.STORAGE, failure) if request_id else b""
-            if batch:
+            if batch and isinstance(message, bytes):
                 batch.missing -= 1
                 batch.bytes += len(message)
                 batch.replies += [message] if message else []
@@ -267,7 +303,7 @@ class Connection:
             if message:
                 messages.append(message)
         if messages and not self.closed:
-            self.write(messages)
+            self.write_bundled(messages)
         if self.inbox:
             self.work_soon()
         self.progressed()

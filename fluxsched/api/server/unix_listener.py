@@ -5,18 +5,22 @@ import os
 import select
 import socket
 import struct
+from collections import deque
+from itertools import groupby
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import structlog
 
 from fluxsched.api.schema.rpc import MAX_LINE, Code
+from fluxsched.api.server.broadcast import Bundle
 from fluxsched.api.server.server import MAX_UNREAD, Connection, Server
 from fluxsched.api.transport.locations import short_path
 from fluxsched.formats.errors import FluxschedError
 
 MAX_GUEST_CONNECTIONS = 1024  # for each user but the owner
 
+_BUFFERED_BYTES = 2**14  # the transport copies what it is given, so the rest waits here, shared
 _CONGESTED_BYTES = 4 * 2**20
 _CONGESTED_SECONDS = 30.0
 _HANG_UP_CHECK = 0.25
@@ -63,12 +67,14 @@ class _Stream(Connection, asyncio.Protocol):
         self.server = server
         self._partial = bytearray()
         self._discarded = 0
-        self._ended = False
+        self._ended = self._paused = False
+        self._unwritten: deque[bytes] = deque()
+        self._unwritten_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(_CONGESTED_BYTES, _CONGESTED_BYTES // 2)
+        self._transport.set_write_buffer_limits(_BUFFERED_BYTES)
         self._socket = transport.get_extra_info("socket")
         credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         Connection.__init__(self, self.server, _CREDENTIALS.unpack(credentials)[1])
@@ -124,27 +130,45 @@ class _Stream(Connection, asyncio.Protocol):
         else:
             self._transport.resume_reading()
 
-    def write(self, messages: list[bytes]) -> None:
-        if self._transport.get_write_buffer_size() > MAX_UNREAD:
-            self._drop("it does not read")
-        elif not self._transport.is_closing():
-            self._transport.write(b"\n".join([*messages, b""]))
+    @property
+    def _unread(self) -> int:
+        return self._unwritten_bytes + self._transport.get_write_buffer_size()
 
-    def pause_writing(self) -> None:
-        self.congested = True
-        self._drop_unless_it_reads(self._transport.get_write_buffer_size() + 1)
+    def write_bundled(self, messages: list[bytes | Bundle]) -> None:
+        if self._unread > MAX_UNREAD:
+            return self._drop("it does not read")
+        for shared, run in groupby(messages, lambda each: isinstance(each, Bundle)):
+            same: list[Any] = list(run)
+            for chunk in [bundle.lines for bundle in same] if shared else [b"\n".join([*same, b""])]:
+                self._unwritten.append(chunk)
+                self._unwritten_bytes += len(chunk)
+        self._write_on()
+        if not self.congested and self._unread > _CONGESTED_BYTES:
+            self.congested = True
+            self._drop_unless_it_reads(self._unread + 1)
+
+    def _write_on(self, everything: bool = False) -> None:
+        while self._unwritten and (everything or not self._paused) and not self._transport.is_closing():
+            self._unwritten_bytes -= len(chunk := self._unwritten.popleft())
+            self._transport.write(chunk)
 
     def _drop_unless_it_reads(self, before: int) -> None:
-        if (unread := self._transport.get_write_buffer_size()) >= before:
+        if (unread := self._unread) >= before:
             self._drop("it does not read")
         else:
             self._timer = self.server.loop.call_later(_CONGESTED_SECONDS, self._drop_unless_it_reads, unread)
 
+    def pause_writing(self) -> None:
+        self._paused = True
+
     def resume_writing(self) -> None:
-        self.congested = False
-        if self._timer:
-            self._timer.cancel()
-        self.work_soon()
+        self._paused = False
+        self._write_on()
+        if self.congested and self._unread <= _CONGESTED_BYTES // 2:
+            self.congested = False
+            if self._timer:
+                self._timer.cancel()
+            self.work_soon()
 
     def _drop(self, why: str) -> None:
         log.warning("dropped a client", user=self.user, why=why)
@@ -152,6 +176,7 @@ class _Stream(Connection, asyncio.Protocol):
         self.close()
 
     def hang_up(self) -> None:
+        self._write_on(everything=True)
         self._transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from fluxsched.formats.errors import FluxschedError, quoted
-from fluxsched.formats.text import read_text
 
 _Z85 = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"
 _LARGEST_FILE = 2**16
@@ -36,7 +35,7 @@ def public_key(source: str | os.PathLike[str]) -> bytes:
     """From a key file, or from the key's own 40 characters."""
     if is_literal_key(source):
         return str(source).encode()
-    return _read_key(Path(source), "public-key")
+    return _read_keys(Path(source), ".key")[0]
 
 
 def is_literal_key(source: str | os.PathLike[str]) -> bool:
@@ -46,14 +45,23 @@ def is_literal_key(source: str | os.PathLike[str]) -> bool:
 
 def key_pair(path: str | os.PathLike[str]) -> tuple[bytes, bytes]:
     """The public and the secret key of a .key_secret file."""
-    return _read_key(Path(path), "public-key"), _read_key(Path(path), "secret-key")
+    return _read_keys(Path(path), ".key_secret")
 
 
-def _read_key(path: Path, name: str) -> bytes:
-    found = re.search(rf"^\s*{name}\s*=\s*[\"']?({_Z85})[\"']?\s*$", read_text(path, _LARGEST_FILE), re.M)
-    if not found:
-        wanted = ".key_secret" if name == "secret-key" else ".key"
-        raise FluxschedError(
-            f"{quoted(str(path), 200)} has no {name}: give a {wanted} file of `fluxsched keygen`"
-        )
-    return found[1].encode()
+def _read_keys(path: Path, kind: str) -> tuple[bytes, bytes]:
+    from zmq.auth.certs import load_certificate
+
+    shown = quoted(str(path), 200)
+    try:
+        if path.stat().st_size > _LARGEST_FILE or not path.is_file():
+            raise ValueError
+        public, secret = load_certificate(path)
+    except OSError as fault:
+        raise FluxschedError(f"cannot read {shown}: {fault.strerror}") from None
+    except (ValueError, IndexError):
+        public, secret = b"", None
+    keys = {"public-key": public} | ({"secret-key": secret or b""} if kind == ".key_secret" else {})
+    for name, key in keys.items():
+        if not re.fullmatch(_Z85.encode(), key):
+            raise FluxschedError(f"{shown} has no {name}: give a {kind} file as `fluxsched keygen` wrote it")
+    return public, secret or b""

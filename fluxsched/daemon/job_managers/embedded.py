@@ -14,7 +14,6 @@ from fluxsched.api.transport.security import Security
 from fluxsched.daemon.config import Config
 from fluxsched.daemon.job_managers.interface import Assembly, JobManager
 from fluxsched.formats.resource_set import ResourceSet
-from fluxsched.manager.memory_link import connect_embedded
 from fluxsched.manager.methods import ManagerMethods
 from fluxsched.manager.service import ManagerService
 from fluxsched.manager.store import FILE_NAME, Store
@@ -55,7 +54,7 @@ class EmbeddedManager(JobManager):
             daemon.spawn(port.run())
             self._port = port
         else:
-            daemon.server.add({PAUSE: partial(self._methods.pause, daemon.server.routes[PAUSE.name][1])})
+            daemon.server.add({PAUSE: partial(self._methods.jobs.pause, daemon.server.routes[PAUSE.name][1])})
 
     async def before_clients(self) -> None:
         if self.daemon.scheduler:  # so that even the first submit is checked
@@ -63,10 +62,15 @@ class EmbeddedManager(JobManager):
                 await asyncio.wait_for(self._service.scheduling.wait(), _HANDSHAKE_PATIENCE)
 
     async def connect(self) -> Link:
-        return await connect_embedded(self._service)
+        return await self._service.connect()
 
     def prepare_reload(self, config: Config, security: Security) -> Callable[[], None]:
+        path = self.daemon.options.resources
+        take_inventory = self._service.prepare_inventory(_inventory(path)) if path else None
+
         def apply() -> None:
+            if take_inventory:
+                take_inventory()
             self._service.configure(config.manager)
             if self._port:
                 self._port.router.allow(security.allowed)
@@ -74,8 +78,8 @@ class EmbeddedManager(JobManager):
         return apply
 
     async def outside_job(self, job_id: int) -> Why:
-        record = self._methods.record(job_id)
-        return Why(job_id, record.state, record.reason_pending or record.note)
+        record, reason = self._methods.reading.explain(job_id)
+        return Why(job_id, record.state, reason)
 
 
 def _inventory(path: Path | None) -> ResourceSet:

@@ -1,0 +1,101 @@
+"""Finds this host in a daemon's inventory, and starts the user's launcher for it on demand."""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from fluxsched.api.schema.messages import Resources
+from fluxsched.api.transport.locations import state_home
+from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.formats.hostlist import expand_hostlist
+
+
+def find_host(resources: Resources, named: str | None, remote: bool) -> str:
+    """A daemon on this host that has only one node means this one, whatever it calls it."""
+    listed = ",".join(resources.inventory.execution.nodelist) if resources.inventory else ""
+    hosts, own = expand_hostlist(listed), named or os.uname().nodename
+    if own in hosts:
+        return own
+    if not named:
+        short = own.partition(".")[0].lower()
+        alike = [host for host in hosts if host.partition(".")[0].lower() == short]
+        if len(alike) == 1:
+            return alike[0]
+        if len(hosts) == 1 and not remote:
+            return hosts[0]
+    raise FluxschedError(
+        f"this host, {quoted(own)}, is none of the daemon's nodes {quoted(listed)}: "
+        "run the command on one of them, or say which one this is with --host"
+    )
+
+
+class Post(Struct, frozen=True):
+    """A daemon and a host, for which a user has one launcher."""
+
+    address: str  # an absolute state directory, or an endpoint
+    host: str
+    key: str | None = None
+    server_key: str | None = None
+    insecure: bool = False
+
+    @property
+    def folder(self) -> Path:
+        """It has the launcher's lock and log, and the results that the daemon has yet to hear."""
+        name = hashlib.sha256(os.fsencode(f"{os.uname().nodename} {self.address} {self.host}")).hexdigest()[
+            :16
+        ]
+        with suppress(OSError):
+            if "://" not in self.address and os.stat(self.address).st_uid == os.getuid():
+                return Path(self.address, "launchers", name)
+        return state_home() / "fluxsched-launchers" / name
+
+    @property
+    def command(self) -> list[str]:
+        flags = {
+            "--connect" if "://" in self.address else "--state-dir": self.address,
+            "--host": self.host,
+            "--key": self.key,
+            "--server-key": self.server_key,
+        }
+        given = [f"{flag}={value}" for flag, value in flags.items() if value] + ["--insecure"] * self.insecure
+        return [sys.executable, "-m", "fluxsched", "launcher", *given]
+
+    def open(self, name: str, flags: int = 0) -> int:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            return os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | flags, 0o600)
+        except OSError as fault:
+            raise FluxschedError(f"the launcher cannot use {self.folder}: {fault.strerror}") from None
+
+
+def try_lock(fd: int, patience: float = 0.0) -> bool:
+    deadline = time.monotonic() + patience
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.01)
+
+
+def summon(post: Post, patience: float = 0.0) -> None:
+    """Call it once the work is on disk. A launcher that is about to leave looks at `wanted` last of all."""
+    os.close(post.open("wanted"))
+    with open(post.open("lock"), "wb") as lock:
+        if not try_lock(lock.fileno(), patience):
+            return
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("FLUXSCHED_")}
+        with open(post.open("log", os.O_APPEND), "wb") as log:
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", *post.command, f"--on-demand={lock.fileno()}"],
+                stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", env=environment,
+                pass_fds=[lock.fileno()], start_new_session=True,
+            )  # fmt: skip
