@@ -6,7 +6,7 @@
 | `fluxsched.orders`   | a `QueueOrder`                                           |
 """
 
-from fluxsched.core.model.orders import QueuedJob, QueueOrder
-from fluxsched.importers.devices.interface import Device, DeviceLink, DevicePlugin
+from fluxsched.core import QueuedJob, QueueOrder
+from fluxsched.importers.device import Device, DeviceLink, DevicePlugin
 
 __all__ = ["Device", "DeviceLink", "DevicePlugin", "QueueOrder", "QueuedJob"]

@@ -23,10 +23,10 @@ from fluxsched.formats.scheduling.treepool import write_treepool
 from fluxsched.formats.text import name_of, read_text
 from fluxsched.formats.topology import Layout, Topology
 from fluxsched.importers.counts import Counts, LevelCounts, check_scopes, read_counts, with_level_counts
-from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import fabric
+from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import MAX_GPUS, Gpus, mig_instance
 from fluxsched.importers.levels import Levels, read_levels, smallest_first
+from fluxsched.importers.link_weights import fabric
 from fluxsched.importers.node import Node, Numa
 
 VERSION = 1

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.importers.counts import check_count_name
-from fluxsched.importers.devices.interface import Device, DeviceLink
+from fluxsched.importers.device import Device, DeviceLink
 
 MAX_GPUS = 256
 

@@ -10,7 +10,7 @@ from fluxsched.formats.extras import read_extras
 from fluxsched.formats.idset import bits, parse_idset, parse_mask
 from fluxsched.formats.resource_set import R
 from fluxsched.formats.share import WHOLE, format_thousandths
-from fluxsched.importers.devices.interface import Device
+from fluxsched.importers.device import Device
 from fluxsched.importers.devices.registry import load_vendors
 from fluxsched.importers.devices.vendor import Vendor
 from fluxsched.importers.gpus import MAX_GPUS, Gpus

@@ -9,9 +9,9 @@ from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import bits
 from fluxsched.formats.scheduling.fitting import enclose
 from fluxsched.formats.topology import Domain, GpuLink, Layout, Stock
-from fluxsched.importers.devices.interface import Device
-from fluxsched.importers.devices.weights import SAME_CARD
+from fluxsched.importers.device import Device
 from fluxsched.importers.gpus import MAX_GPUS, Gpus
+from fluxsched.importers.link_weights import SAME_CARD
 from fluxsched.importers.models import gpu_properties, is_display
 
 _Numbered = tuple[int, str, Device]

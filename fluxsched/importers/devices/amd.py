@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import format_mask
-from fluxsched.importers.devices.interface import Device
+from fluxsched.importers.device import Device
 from fluxsched.importers.devices.vendor import Vendor, select
 from fluxsched.importers.gpus import Gpus
 from fluxsched.importers.sources.kfd import files_in_folder, read_kfd

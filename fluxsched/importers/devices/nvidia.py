@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fluxsched.formats.errors import FluxschedError, FormatError
-from fluxsched.importers.devices.interface import Device
+from fluxsched.importers.device import Device
 from fluxsched.importers.devices.tools import ToolFailed, run_tool
 from fluxsched.importers.devices.vendor import Vendor, select
 from fluxsched.importers.gpus import Gpus

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.importers.device import Device, DevicePlugin
 from fluxsched.importers.devices.amd import Amd
-from fluxsched.importers.devices.interface import Device, DevicePlugin
 from fluxsched.importers.devices.nvidia import Nvidia
 from fluxsched.importers.devices.vendor import Vendor
 from fluxsched.importers.gpus import Gpus

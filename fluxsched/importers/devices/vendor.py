@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from fluxsched.importers.devices.interface import Device
+from fluxsched.importers.device import Device
 from fluxsched.importers.gpus import Gpus
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.memory import parse_memory
-from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import ONE_ROOT_COMPLEX, PCIE, fabric
+from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import Gpus
+from fluxsched.importers.link_weights import ONE_ROOT_COMPLEX, PCIE, fabric
 from fluxsched.importers.models import amd_model, is_display
 from fluxsched.importers.node import Node
 from fluxsched.importers.sources.numbers import hexadecimal, optional

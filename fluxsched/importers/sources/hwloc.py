@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import MAX_UNIT_ID, bits
-from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import PCIE, fabric
+from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import MAX_GPUS, Gpus
+from fluxsched.importers.link_weights import PCIE, fabric
 from fluxsched.importers.models import is_display
 from fluxsched.importers.node import Node, Numa
 from fluxsched.importers.sources.numbers import optional, whole

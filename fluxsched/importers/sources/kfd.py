@@ -9,9 +9,9 @@ from pathlib import Path
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import MAX_UNIT_ID
 from fluxsched.formats.text import read_text
-from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import ONE_ROOT_COMPLEX, PCIE, fabric
+from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import Gpus
+from fluxsched.importers.link_weights import ONE_ROOT_COMPLEX, PCIE, fabric
 from fluxsched.importers.models import amd_model
 from fluxsched.importers.node import Node, Numa
 from fluxsched.importers.sources.numbers import whole

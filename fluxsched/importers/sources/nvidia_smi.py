@@ -7,9 +7,9 @@ from xml.etree.ElementTree import Element
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import bits, sorted_runs
-from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import PCIE, fabric
+from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import MAX_GPUS, Gpus, mig_instance
+from fluxsched.importers.link_weights import PCIE, fabric
 from fluxsched.importers.node import Node, Numa
 from fluxsched.importers.sources.numbers import cpu_list, optional, whole
 

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from fluxsched.formats.errors import FormatError
-from fluxsched.importers.devices.interface import Device, DeviceLink
-from fluxsched.importers.devices.weights import PCIE, fabric
+from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import Gpus
+from fluxsched.importers.link_weights import PCIE, fabric
 from fluxsched.importers.models import amd_model, is_display
 from fluxsched.importers.node import Node
 from fluxsched.importers.sources.numbers import hexadecimal, optional
