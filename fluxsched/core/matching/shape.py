@@ -21,7 +21,8 @@ from fluxsched.core.matching.need import (
 )
 from fluxsched.core.matching.packing import capacity, place, serviceable
 from fluxsched.core.matching.search import Budget
-from fluxsched.core.model.parts import Flattener, count_slots, pinned, ranges
+from fluxsched.core.matching.selection import select
+from fluxsched.core.model.parts import Flattener, GpuFilter, count_slots, pinned, ranges
 from fluxsched.core.model.placement import NO_RANKS
 from fluxsched.core.model.unit_count import UNCOUNTED, WHOLE_NODE, UnitCount
 from fluxsched.core.resources.cluster import Cluster, union
@@ -137,14 +138,16 @@ class JobShape(Shape):
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
         self.within: TopologyLevel | None = None
+        self._gpu_filter: GpuFilter = ()
         self._near = BitMap(scope.near) if scope.near else None
         self.resolve()
 
     def resolve(self) -> None:
         cluster, request = self.cluster, self.request
         self.matching = cluster.present
-        for constraint in filter(None, (self.scope.among, request.constraint)):
-            self.matching = constraint.select(self.matching, cluster.properties, cluster.hosts)
+        if constraints := [each for each in (self.scope.among, request.constraint) if each]:
+            for_gpus = any(vertex.type == "gpu" for vertex in walk(request.resources))
+            self.matching, self._gpu_filter = select(cluster, constraints, for_gpus)
         if self.scope.inside is not None:
             self.matching = self.matching & BitMap(self.scope.inside)
         try:
@@ -189,20 +192,13 @@ class JobShape(Shape):
             cluster.domain_types,
             cluster.node_stocks,
             cluster.pools.level_of,
-            self._gpu_filter(),
+            self._gpu_filter,
             self.scope.exclusive,
         )
         needs: list[AnyNeed] = [
             resolve(cluster, part, self.matching, level) for part in flattener.flatten(resources)
         ]
         return [*needs, CountNeed(request.counts)] if request.counts else needs
-
-    def _gpu_filter(self) -> Constraint | None:
-        """Its constraints, if they name a property of single GPUs, such as a MIG profile."""
-        if not (of_gpus := self.cluster.gpu_properties):
-            return None
-        both = Constraint("and", terms=tuple(filter(None, (self.scope.among, self.request.constraint))))
-        return both if any(not of_gpus.isdisjoint(term.values) for term in both.walk()) else None
 
     def match(self, view: FreeIndex, allowed: BitMap) -> Answer:
         if self.only and not self._near:

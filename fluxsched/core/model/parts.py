@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fluxsched.formats.constraint import Constraint
 from fluxsched.formats.count import Count
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.memory import mebibytes
@@ -32,6 +31,10 @@ class Piece(Struct, frozen=True):
 Wanted = tuple[tuple[str, int], ...]
 """Amounts of stocks, sorted by type."""
 
+GpuProperties = tuple[tuple[str, int], ...]
+GpuFilter = tuple[tuple[GpuProperties, int], ...]
+"""For layouts with these `gpu_properties`, the mask of the GPUs that will do. Elsewhere any GPU will."""
+
 
 class Unit(Struct, frozen=True, cache_hash=True):
     """What must lie on one node. The totals are the least that it takes."""
@@ -48,7 +51,7 @@ class Unit(Struct, frozen=True, cache_hash=True):
     gpu_memory: int = 0  # MiB of each GPU
     millicores: int = 0  # from any cores
     counts: Wanted = ()
-    gpu_filter: Constraint | None = None  # it names properties that only some GPUs of a node have
+    gpu_filter: GpuFilter = ()
     alone: bool = False  # the job's units on a node get all of that node
 
     @property
@@ -99,7 +102,7 @@ class Flattener(Struct):
     domains: Container[str]  # those inside nodes
     node_stocks: Container[str]
     pooled_stocks: Container[str]
-    gpu_filter: Constraint | None = None
+    gpu_filter: GpuFilter = ()
     exclusive: bool = False  # every node is taken whole
 
     def flatten(self, vertices: Sequence[Vertex], times: int = 1) -> tuple[Part | Grouped, ...]:
@@ -177,7 +180,7 @@ class Flattener(Struct):
             "core_share": request.core_share,
             "gpu_share": gpus and request.gpu_share,
             "gpu_memory": gpus and request.gpu_memory,
-            "gpu_filter": self.gpu_filter if gpus else None,
+            "gpu_filter": self.gpu_filter if gpus else (),
             "counts": _sorted(wanted),
             "alone": self.exclusive and not exclusive,
         }

@@ -1,8 +1,5 @@
 """What a job holds: whole nodes as one bitmap, a share of each other node, and stocks that are in no node."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from msgspec import Struct
 from pyroaring import BitMap
 
@@ -39,12 +36,6 @@ class NodeShare(Struct, frozen=True, array_like=True, gc=False):
     def gpu_ids(self) -> int:
         return _ids(self.gpus, self.gpu_parts) if self.gpu_parts else self.gpus
 
-    def __iter__(self) -> Iterator[int]:  # TRANSITION
-        return iter((self.core_ids, self.gpu_ids, self.memory))
-
-    def __getitem__(self, at: Any) -> Any:  # TRANSITION
-        return (self.core_ids, self.gpu_ids, self.memory)[at]
-
 
 def _ids(mask: int, parts: Parts) -> int:
     return mask | sum(1 << id for id, amount in parts if amount > 0)
@@ -60,11 +51,6 @@ class Placement(Struct, array_like=True, gc=False):
     shares: dict[int, NodeShare]
     slots: int = 0
     pooled: Pooled = ()
-
-    def __post_init__(self) -> None:  # TRANSITION
-        for rank, share in self.shares.items():
-            if not isinstance(share, NodeShare):
-                self.shares[rank] = NodeShare(*share)
 
     @property
     def ranks(self) -> BitMap:

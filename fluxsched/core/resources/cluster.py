@@ -18,7 +18,7 @@ from fluxsched.formats.extras import Extras, Share
 from fluxsched.formats.resource_set import Entry, merge_entries
 from fluxsched.formats.topology import Device
 
-__all__ = ["NO_SHARE", "Cluster", "union"]
+__all__ = ["Cluster", "union"]
 
 
 class Cluster(Nodes):
@@ -61,9 +61,6 @@ class Cluster(Nodes):
     def capacity(self) -> Amounts:
         """All that the cluster has, up or not."""
         return self.amounts(Placement(self.present, {}, 0, tuple(self.pools.sizes.items())))
-
-    def memory(self, placement: Placement) -> int:
-        return self.amounts(placement).memory
 
     def units(self, unit: Unit, ranks: BitMap) -> int:
         """How many of a plain unit these nodes hold when they are empty."""

@@ -1,8 +1,5 @@
 """The hardware that alike nodes share, and how a job's units are cut from one such node."""
 
-from functools import reduce
-from operator import and_, or_
-
 from pyroaring import BitMap
 
 from fluxsched.core.model.parts import Unit
@@ -11,7 +8,6 @@ from fluxsched.core.resources import stocks
 from fluxsched.core.resources.arithmetic import add, thousandths
 from fluxsched.core.resources.gpu_links import lowest
 from fluxsched.core.resources.locality import Locality
-from fluxsched.formats.constraint import Constraint
 from fluxsched.formats.idset import bits
 from fluxsched.formats.share import WHOLE
 from fluxsched.formats.topology import Layout
@@ -76,10 +72,6 @@ class NodeType:
             cores, gpus, most = self._locality.carve(cores, gpus, unit, most, local)
         return NodeShare(cores, gpus, most * unit.memory), most
 
-    def carve(self, free: object, unit: Unit, most: int) -> tuple[int, int, int]:  # TRANSITION
-        share, units = self.cut(NodeShare(*free), unit, most)  # type: ignore[misc]
-        return share.cores, share.gpus, units
-
     def is_filled_by(self, share: NodeShare) -> bool:
         """Whether a job with this share gets the node whole. Memory goes with the rest, if none was asked."""
         full = self.full
@@ -109,17 +101,7 @@ class NodeType:
         for gpu, amount in free.gpu_parts:
             if amount >= self.gpu_share(unit, gpu):
                 gpus |= 1 << gpu
-        return gpus & self._meeting(unit.gpu_filter) if unit.gpu_filter else gpus
-
-    def _meeting(self, constraint: Constraint) -> int:
-        """The GPUs that have the properties asked for. The other terms were met by the node."""
-        if constraint.operator == "properties":
-            masks = [mask for name, mask in self.layout.gpu_properties if name in constraint.values]
-            return reduce(and_, masks, self.gpu_ids)
-        masks = [self._meeting(term) for term in constraint.terms]
-        if constraint.operator == "or":  # a branch that names no GPU here is not the one that was meant
-            return reduce(or_, (mask for mask in masks if mask != self.gpu_ids), 0) or self.gpu_ids
-        return reduce(and_, masks if constraint.operator == "and" else (), self.gpu_ids)
+        return gpus & dict(unit.gpu_filter).get(self.layout.gpu_properties, gpus) if unit.gpu_filter else gpus
 
     def _room(self, free: NodeShare, unit: Unit, most: int) -> int:
         """How many units the amounts allow."""

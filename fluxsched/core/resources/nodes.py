@@ -146,7 +146,6 @@ class Nodes:
         self.some_have_gpus = 0 < len(self.with_gpus) < len(self.ranks)
         self.most_cores = max((cores for _, cores in by_size), default=0)
         self.most_gpus = max((gpus for gpus, _ in by_size), default=0)
-        self.counts_memory = any(node_type.memory for node_type in node_types)
         self.flat = all(node_type.flat for node_type in node_types)
         self.domain_types = {name for node_type in node_types for name in node_type.domains}
         self.node_stocks = {stock.type for node_type in node_types for stock in node_type.layout.stocks}
