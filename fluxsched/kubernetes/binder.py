@@ -14,9 +14,8 @@ import structlog
 from fluxsched.formats.errors import FormatError
 from fluxsched.kubernetes.client import UNREACHABLE, ApiFault
 from fluxsched.kubernetes.evictor import Evictor
-from fluxsched.kubernetes.groups import Group
 from fluxsched.kubernetes.picture import Picture
-from fluxsched.kubernetes.pods import Pod, Stage
+from fluxsched.kubernetes.pods import Group, Pod, Stage
 from fluxsched.kubernetes.reporter import Reporter
 from fluxsched.kubernetes.writer import Writer
 

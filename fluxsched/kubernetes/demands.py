@@ -1,6 +1,5 @@
 """What a pod asks for. Pods of one template share one `Demand`."""
 
-import math
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -8,13 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fluxsched.formats.errors import FormatError
-from fluxsched.importers.kubernetes.pod_spec import Container, Expression, NodeTerm
+from fluxsched.importers.kubernetes.pod_spec import Container, Expression
 from fluxsched.importers.kubernetes.quantities import GPU_VENDORS, Amounts, largest, parse_amounts, total
-from fluxsched.kubernetes.labels import HOSTNAME, selects
-from fluxsched.kubernetes.objects import Affinity, Labels, LiveSpec, PodObject, PodTerm, Toleration
-
-Quantities = tuple[tuple[str, int], ...]
-"""By resource: thousandths of `cpu`, and whole units, such as bytes, of the others."""
+from fluxsched.kubernetes.constraints import AntiAffinity, HostPort, NodeRules
+from fluxsched.kubernetes.objects import Affinity, LiveSpec, PodObject, PodTerm
+from fluxsched.kubernetes.sizes import Quantities, quantities
 
 _EXCLUSIVE_DISKS = {
     "gce_persistent_disk": "gcePersistentDisk",
@@ -24,51 +21,6 @@ _EXCLUSIVE_DISKS = {
 }
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _ANY_ADDRESS = ("", "0.0.0.0")
-
-
-def quantities(amounts: Amounts) -> Quantities:
-    return tuple(
-        (name, math.ceil(amount * 1000 if name == "cpu" else amount))
-        for name, amount in sorted(amounts.items())
-        if amount
-    )
-
-
-class NodeRules(Struct, frozen=True, cache_hash=True):
-    """Which nodes a pod may use, whatever runs on them."""
-
-    selector: tuple[Expression, ...] = ()
-    affinity: tuple[NodeTerm, ...] | None = None
-    tolerations: tuple[Toleration, ...] = ()
-    gpus: tuple[str, ...] = ()  # the vendors' resources that it asks for
-    volumes: tuple[tuple[NodeTerm, ...], ...] = ()  # the affinity of each
-
-
-class HostPort(Struct, frozen=True):
-    protocol: str
-    port: int
-    address: str  # empty: all
-
-    def clashes(self, other: "HostPort") -> bool:
-        same_address = self.address == other.address or not (self.address and other.address)
-        return (self.protocol, self.port) == (other.protocol, other.port) and same_address
-
-
-class AntiAffinity(Struct, frozen=True, cache_hash=True):
-    """No pod that this selects may be on a node with the same value of `topology_key`."""
-
-    topology_key: str
-    selector: tuple[Expression, ...]
-    namespaces: frozenset[str]
-    namespace_selector: tuple[Expression, ...] | None
-
-    @property
-    def is_per_host(self) -> bool:
-        return self.topology_key == HOSTNAME
-
-    def selects(self, namespace: str, namespace_labels: Labels, labels: Labels) -> bool:
-        by_label = self.namespace_selector is not None and selects(self.namespace_selector, namespace_labels)
-        return (namespace in self.namespaces or by_label) and selects(self.selector, labels)
 
 
 class Demand(Struct, eq=False, weakref=True):

@@ -4,8 +4,9 @@ import time
 from collections import Counter
 from typing import Any
 
-from fluxsched.kubernetes.groups import VOLCANO, Group
+from fluxsched.kubernetes.groups import VOLCANO
 from fluxsched.kubernetes.objects import timestamp
+from fluxsched.kubernetes.pods import Group
 
 _OUR_CONDITIONS = ("Scheduled", "Unschedulable")
 

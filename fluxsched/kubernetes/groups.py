@@ -1,36 +1,21 @@
-"""PodGroups of either kind, as gangs."""
+"""Reads PodGroups of either kind."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
 
 from fluxsched.formats.errors import FormatError
 from fluxsched.importers.kubernetes.members import level_of
 from fluxsched.importers.kubernetes.pod_groups import PodGroupSpec
-from fluxsched.kubernetes.demands import quantities
-from fluxsched.kubernetes.inventory import MEBIBYTE, Size
 from fluxsched.kubernetes.objects import PodGroupObject
-from fluxsched.kubernetes.pods import Pod, Stage
+from fluxsched.kubernetes.pods import Group, Terms
+from fluxsched.kubernetes.sizes import MEBIBYTE, Size, quantities
 
 COSCHEDULING = "scheduling.x-k8s.io/v1alpha1"
 VOLCANO = "scheduling.volcano.sh/v1beta1"
 
-_OTHER_ROLE = "other"
 _STARTED_PHASES = ("Running", "Unknown", "Finished", "Completed", "Failed")
-_LONGEST_NAME = 256
-_NO_FLOOR = Size.of(())
-
-
-class Terms(Struct, frozen=True):
-    least: int
-    roles: tuple[tuple[str, int], ...]
-    floor: Size
-    timeout: int | None
-    within: str
-    priority_class: str
 
 
 def _read_terms(raw: Any) -> Terms:
@@ -49,81 +34,6 @@ def _read_terms(raw: Any) -> Terms:
         level_of(spec.network_topology),
         spec.priority_class_name,
     )
-
-
-class Group(Struct, eq=False):
-    """It exists from when its object or a pod that names it is first seen."""
-
-    api: str
-    key: str
-    terms: Terms | None = None
-    fault: str = ""  # why its object cannot be used
-    uid: str = ""  # empty while there is no object
-    status: dict[str, Any] = field(default_factory=dict)
-    members: set[Pod] = field(default_factory=set)  # with those that have ended, until they are deleted
-    succeeded: Counter[str] = field(default_factory=Counter)  # by role
-    held: dict[Pod, None] = field(default_factory=dict)
-    started: bool = False  # its minimum was bound, and some member has run ever since
-    short_since: float | None = None  # from when only a part of its minimum has had nodes
-    timed_out: str = ""  # the scheduler's words, until more members come
-    is_ours: bool = False  # one of our pods has named it
-    written: dict[str, Any] | None = None  # the status last sent
-
-    @property
-    def namespace(self) -> str:
-        return self.key.partition("/")[0]
-
-    @property
-    def name(self) -> str:
-        return self.key.partition("/")[2]
-
-    @property
-    def path(self) -> str:
-        return f"/apis/{self.api}/namespaces/{self.namespace}/podgroups/{self.name}"
-
-    @property
-    def absence(self) -> str:
-        """Why its pods cannot be scheduled, if there are no terms."""
-        about = f"its PodGroup {self.key} ({self.api})"
-        return f"{about} is invalid: {self.fault}" if self.fault else f"{about} does not exist"
-
-    @property
-    def has_floor(self) -> bool:
-        return bool(self.terms and self.terms.floor != _NO_FLOOR and not self.succeeded.total())
-
-    def placed(self, *stages: Stage) -> list[Pod]:
-        return [pod for pod in self.members if pod.stage in stages and not pod.terminating]
-
-    def _minimums(self) -> tuple[int, dict[str, int]]:
-        """Members that have succeeded need not run again."""
-        assert self.terms
-        roles = {role: max(0, least - self.succeeded[role]) for role, least in self.terms.roles}
-        return max(1, self.terms.least - self.succeeded.total()), roles
-
-    def suffices(self, pods: list[Pod]) -> bool:
-        least, roles = self._minimums()
-        by_role = Counter(pod.role for pod in pods)
-        return len(pods) >= least and all(by_role[role] >= number for role, number in roles.items())
-
-    def attributes(self, role: str, usual_timeout: int) -> dict[str, Any]:
-        """A member's `sched.gang`."""
-        assert self.terms
-        (least, roles), terms, floor = self._minimums(), self.terms, self.terms.floor
-        timeout = terms.timeout or usual_timeout
-        gang: dict[str, Any] = {"name": self.key[-_LONGEST_NAME:], "min": least, "timeout": timeout}
-        if roles:
-            gang["roles"] = {name: {"min": number} for name, number in ({_OTHER_ROLE: 0} | roles).items()}
-            gang["role"] = role if role in roles else _OTHER_ROLE
-        if self.has_floor:
-            gang["floor"] = {
-                "millicores": floor.millicores,
-                "gpus": floor.gpus,
-                "memory": f"{floor.memory}MiB",
-                "counts": dict(floor.counts),
-            }
-        if terms.within:
-            gang["within"] = terms.within
-        return gang
 
 
 class Groups:

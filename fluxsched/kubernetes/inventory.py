@@ -1,7 +1,6 @@
 """The nodes in RFC 28's terms: each response says what has changed since the last."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from msgspec import Struct
 from pyroaring import BitMap
@@ -16,33 +15,11 @@ from fluxsched.kubernetes.locks import Locks
 from fluxsched.kubernetes.node_sets import NodeSets
 from fluxsched.kubernetes.nodes import Node, Nodes
 from fluxsched.kubernetes.settings import KubernetesSettings
+from fluxsched.kubernetes.sizes import Size
 from fluxsched.protocol.payloads import AcquireResponse
-
-MEBIBYTE = 2**20
 
 _MODEL_LABELS = {"nvidia.com/gpu": "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.product-name"}
 _MOST_IDS = 2**16
-
-
-class Size(Struct, frozen=True):
-    """Quantities in the scheduler's units. Bytes are rounded down to MiB, so what fits still does."""
-
-    millicores: int
-    gpus: int
-    memory: int
-    counts: tuple[tuple[str, int], ...]
-
-    @classmethod
-    def of(cls, quantities: Iterable[tuple[str, int]]) -> "Size":
-        left = dict(quantities)
-        millicores, memory = left.pop("cpu", 0), left.pop("memory", 0) // MEBIBYTE
-        gpus = sum(left.pop(name, 0) for name in GPU_VENDORS)
-        counts = ((name, amount // MEBIBYTE if _is_bytes(name) else amount) for name, amount in left.items())
-        return cls(millicores, gpus, memory, tuple(each for each in counts if each[1]))
-
-
-def _is_bytes(resource: str) -> bool:
-    return resource == "ephemeral-storage" or resource.startswith("hugepages-")
 
 
 class _Description(Struct, frozen=True):
@@ -114,7 +91,7 @@ class Inventory:
                 properties += gpu_properties(vendor, labels.get(_MODEL_LABELS[resource], ""))
         groups = tuple(map(labels.get, self._settings.level_labels.values()))
         locks = ((name, 1) for name in self._lock_names)
-        return _Description(Size.of([*node.allocatable.items(), *locks]), groups, tuple(properties))
+        return _Description(Size.of([*self._nodes.capacity(node).items(), *locks]), groups, tuple(properties))
 
     def _write(self, nodes: list[Node]) -> tuple[R, Topology]:
         """The nodes are in the order of their ranks."""

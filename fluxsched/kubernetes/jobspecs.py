@@ -7,8 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from fluxsched.formats.jobspec_builder import build_resources
-from fluxsched.kubernetes.demands import Quantities
-from fluxsched.kubernetes.inventory import Size
+from fluxsched.kubernetes.sizes import Quantities, Size
 
 
 class Wish(Struct, frozen=True, gc=False):

@@ -7,6 +7,8 @@ port. Each count costs it time, so there are few. A term without one is kept by 
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
+LOCK = "hostPort-or-antiAffinity-"
+
 _FEWEST, _MOST = 4, 32
 
 
@@ -32,7 +34,7 @@ class Locks:
 
     def _lend(self, term: Hashable) -> bool:
         if not self._free and (have := len(self.names)) < _MOST:
-            more = [f"hostPort-or-antiAffinity-{number}" for number in range(have, max(_FEWEST, 2 * have))]
+            more = [f"{LOCK}{number}" for number in range(have, max(_FEWEST, 2 * have))]
             self.names += tuple(more)
             self._free = more[::-1]
         if self._free:

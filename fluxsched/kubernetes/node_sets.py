@@ -1,29 +1,15 @@
 """The nodes that each class of waiting pod may use. The scheduler knows each set as one property."""
 
-from msgspec import Struct, field
 from pyroaring import BitMap
 
 from fluxsched.formats.errors import counted
-from fluxsched.kubernetes.demands import NodeRules
-from fluxsched.kubernetes.nodes import CORDON, Nodes
+from fluxsched.kubernetes.constraints import NodeRules, NodeSet, Repels, Term
+from fluxsched.kubernetes.nodes import Nodes
 from fluxsched.kubernetes.pods import Pod
-from fluxsched.kubernetes.repulsion import Repels, Repulsion, Term
+from fluxsched.kubernetes.repulsion import Repulsion
 
 _SPARE_SETS = 32
 _MOST_CAUSES = 6
-
-
-class NodeSet(Struct, eq=False):
-    name: str  # a property that begins with + is left out of each job's R
-    rules: NodeRules
-    repels: Repels
-    suited: BitMap = field(default_factory=BitMap)  # by its rules alone
-    ranks: BitMap = field(default_factory=BitMap)
-    users: int = 0
-
-    @property
-    def ignores_cordons(self) -> bool:
-        return any(each.tolerates(CORDON) for each in self.rules.tolerations)
 
 
 class NodeSets:

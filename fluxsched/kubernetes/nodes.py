@@ -10,13 +10,12 @@ from pyroaring import BitMap
 from fluxsched.formats.errors import FormatError
 from fluxsched.importers.kubernetes.pod_spec import Expression, NodeTerm
 from fluxsched.importers.kubernetes.quantities import GPU_VENDORS, parse_amounts
-from fluxsched.kubernetes.demands import NodeRules, quantities
+from fluxsched.kubernetes.constraints import CORDON, NodeRules
 from fluxsched.kubernetes.labels import accepts
 from fluxsched.kubernetes.objects import Labels, NodeObject, Taint
 from fluxsched.kubernetes.pods import Pod
 from fluxsched.kubernetes.replica import Replica
-
-CORDON = Taint("node.kubernetes.io/unschedulable", effect="NoSchedule")
+from fluxsched.kubernetes.sizes import quantities
 
 _STATE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable", CORDON.key)
 _NONE = BitMap()
@@ -173,6 +172,13 @@ class Nodes:
 
     def pods_on(self, name: str) -> set[Pod]:
         return self.loads[name].pods if name in self.loads else set()
+
+    def capacity(self, node: Node) -> dict[str, int]:
+        """The scheduler has one count of GPUs, so one vendor's excess must not use up the other's."""
+        used = self.loads[node.name].used if node.name in self.loads else Counter()
+        excess = {name: used[name] for name in GPU_VENDORS if used[name] > node.allocatable.get(name, 0)}
+        has_others = any(name in node.allocatable and name not in excess for name in GPU_VENDORS)
+        return node.allocatable | excess if excess and has_others else node.allocatable
 
     def has_room(self, pod: Pod) -> bool:
         """For a pod that is already counted on its node."""

@@ -4,7 +4,6 @@ For each pod that was touched, it compares what the scheduler was told with what
 difference: an alloc, a cancel, a free, or the adoption of a pod that got its node some other way.
 """
 
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -19,12 +18,12 @@ from fluxsched.kubernetes.jobspecs import Wish, write_jobspec
 from fluxsched.kubernetes.picture import Picture
 from fluxsched.kubernetes.pods import Pod, Stage, Told
 from fluxsched.kubernetes.wishes import Wishes, user_of
+from fluxsched.kubernetes.wording import reworded
 from fluxsched.protocol import payloads
 from fluxsched.protocol.manager_side import ManagerSide
 from fluxsched.protocol.message import NO_RESPONSE, Message
 
 _PODS_A_TURN = 500
-_JOB_ID = re.compile(r"\bjob (\d+)")
 _ANY_ROOM = R(1, Execution([], []))
 
 _encode = msgspec.json.Encoder().encode
@@ -60,14 +59,7 @@ class Peer(ManagerSide):
             self._dispatch(message, now)
         victims, self._victims = self._victims, {}
         for note, pods in victims.items():
-            self._listener.preempted(pods, self.with_names(note))
-
-    def with_names(self, text: str) -> str:
-        def name(match: re.Match[str]) -> str:
-            pod = self._picture.by_id.get(int(match[1]))
-            return f"pod {pod.key}" if pod else match[0]
-
-        return _JOB_ID.sub(name, text)
+            self._listener.preempted(pods, reworded(note, self._picture))
 
     # The handshake
 
@@ -161,6 +153,7 @@ class Peer(ManagerSide):
             pod.submitted,
             R=Raw(_encode(held)),
             jobspec=write_jobspec(wish),
+            permanent=not (pod.ours or end),
         )
 
     # From the scheduler
@@ -185,13 +178,13 @@ class Peer(ManagerSide):
                 return
             self._free(pod.id, _ANY_ROOM)
         elif verdict.type == payloads.DENY and is_wanted:
-            pod.reason, pod.estimate = verdict.note, None
+            pod.reason, pod.estimate = reworded(verdict.note, picture), None
             self._listener.denied(pod)
         picture.touch(pod)
 
     def _annotate(self, pod: Pod, notes: payloads.SchedNotes) -> None:
         if notes.reason_pending is not UNSET:
-            pod.reason = sys.intern(self.with_names(notes.reason_pending or ""))
+            pod.reason = sys.intern(reworded(notes.reason_pending or "", self._picture))
         if notes.t_estimate is not UNSET:
             pod.estimate = notes.t_estimate
         self._listener.explained(pod)

@@ -8,8 +8,9 @@ from functools import lru_cache
 from hashlib import blake2b
 
 from fluxsched.importers.kubernetes.pod_spec import group_of, role_of
+from fluxsched.kubernetes.constraints import Term
 from fluxsched.kubernetes.demands import Demands
-from fluxsched.kubernetes.groups import COSCHEDULING, VOLCANO, Group, Groups
+from fluxsched.kubernetes.groups import COSCHEDULING, VOLCANO, Groups
 from fluxsched.kubernetes.inventory import Inventory
 from fluxsched.kubernetes.locks import Locks
 from fluxsched.kubernetes.node_sets import NodeSets
@@ -22,9 +23,9 @@ from fluxsched.kubernetes.objects import (
     PodObject,
     PriorityClassObject,
 )
-from fluxsched.kubernetes.pods import Pod, Stage
+from fluxsched.kubernetes.pods import Group, Pod, Stage
 from fluxsched.kubernetes.replica import Replica
-from fluxsched.kubernetes.repulsion import Repulsion, Term
+from fluxsched.kubernetes.repulsion import Repulsion
 from fluxsched.kubernetes.settings import KubernetesSettings
 from fluxsched.kubernetes.volumes import Volumes
 from fluxsched.kubernetes.watch import Table
@@ -222,11 +223,13 @@ class Picture:
         pod.node, pod.stage = sys.intern(node), stage
         self.nodes.take(pod)
         self.repulsion.place(pod)
+        self._recount_gpus(pod)
 
     def unplace(self, pod: Pod, makes_room: bool = True) -> None:
         if not pod.node:
             return
         self.repulsion.unplace(pod)
+        self._recount_gpus(pod)
         self.nodes.give_back(pod)
         if pod.group:
             pod.group.held.pop(pod, None)
@@ -235,6 +238,11 @@ class Picture:
         pod.node, pod.stage = "", Stage.WAITING
         self.waiting[pod] = None
         self.touch(pod)
+
+    def _recount_gpus(self, pod: Pod) -> None:
+        node = self.nodes.named.get(pod.node)
+        if node and pod.demand.rules.gpus and not self.nodes.has_room(pod):
+            self.inventory.touched.add(node.rank)
 
     def avoid(self, pod: Pod, node: str) -> None:
         """Until the node changes or a pod leaves it."""

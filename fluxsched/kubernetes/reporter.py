@@ -14,10 +14,9 @@ import structlog
 
 from fluxsched.kubernetes.client import JSON, MERGE_PATCH, STRATEGIC_PATCH, ApiFault
 from fluxsched.kubernetes.group_status import status_change
-from fluxsched.kubernetes.groups import Group
 from fluxsched.kubernetes.objects import timestamp
 from fluxsched.kubernetes.picture import Picture
-from fluxsched.kubernetes.pods import Pod
+from fluxsched.kubernetes.pods import Group, Pod
 from fluxsched.kubernetes.writer import Writer
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16.0  # seconds between two conditions of one pod

@@ -7,33 +7,12 @@ for a lock instead (see `locks`).
 
 from collections.abc import Callable, Iterable, Mapping
 
-from msgspec import Struct
 from pyroaring import BitMap
 
-from fluxsched.kubernetes.demands import AntiAffinity, HostPort
+from fluxsched.kubernetes.constraints import NOTHING, AntiAffinity, HostPort, Repels, SoleUse, Term
 from fluxsched.kubernetes.nodes import Nodes
 from fluxsched.kubernetes.objects import Labels
 from fluxsched.kubernetes.pods import Pod
-
-
-class SoleUse(Struct, frozen=True):
-    """A ReadWriteOncePod claim."""
-
-    claim: str
-
-
-Term = HostPort | AntiAffinity | SoleUse
-
-
-class Repels(Struct, frozen=True, cache_hash=True):
-    """The terms that bear on one waiting pod."""
-
-    carried: tuple[Term, ...] = ()
-    selected_by: frozenset[Term] = frozenset()  # carried by pods that have a node
-    locked: frozenset[Term] = frozenset()
-
-
-NOTHING = Repels()
 
 
 def _words(term: Term) -> str:

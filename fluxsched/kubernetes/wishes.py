@@ -10,11 +10,10 @@ from pyroaring import BitMap
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.idset import format_idset
+from fluxsched.kubernetes.constraints import NOTHING, NodeSet
 from fluxsched.kubernetes.jobspecs import Wish, shared
-from fluxsched.kubernetes.node_sets import NodeSet
 from fluxsched.kubernetes.picture import Picture
 from fluxsched.kubernetes.pods import Pod
-from fluxsched.kubernetes.repulsion import NOTHING
 
 Teams = Mapping[str, Sequence[str]]
 """Each team's namespaces, in the order of the configuration."""

@@ -22,6 +22,18 @@ def test_thousandths_init_containers_and_other_schedulers_pods_are_counted(space
     assert space.bound("three")
 
 
+def test_a_pod_that_needs_the_room_of_another_schedulers_pod_holds_nobody_up(space):
+    space.add_node("a", cpu="4")
+    space.add_pod("agent", {"cpu": "100m"}, schedulerName="other", nodeName="a")
+    space.add_pod("whole", {"cpu": "4"})
+    space.waits("whole")
+    space.add_pod("small")
+    assert space.bound("small")
+    space.remove("small")
+    space.remove("agent")
+    assert space.bound("whole")
+
+
 def test_bytes_pods_and_extended_resources_are_counted_exactly(space):
     space.add_node("a", memory="4G", pods="6", **{"rdma/hca": "1"})
     for name in "1234":

@@ -17,6 +17,7 @@ try:
     from fluxsched.kubernetes.pods import Pod, Stage
     from fluxsched.kubernetes.service import KubernetesService
     from fluxsched.kubernetes.wishes import Teams
+    from fluxsched.kubernetes.wording import reworded
 except ModuleNotFoundError as fault:
     raise FluxschedError(
         f"--kubernetes needs the package {fault.name}: pip install 'fluxsched[kubernetes]'"
@@ -83,5 +84,5 @@ class KubernetesManager(JobManager):
             return why
         if pod.stage is Stage.HELD:
             return replace(why, state="pending", reason=f"it has room on {pod.node}, and waits for its gang")
-        reason = term.peer.with_names(why.reason)
-        return replace(why, reason=term.reporter.reason(pod, reason) if pod.waits else reason)
+        reason, needs = (reworded(text, term.picture) for text in (why.reason, why.needs))
+        return replace(why, reason=term.reporter.reason(pod, reason) if pod.waits else reason, needs=needs)
