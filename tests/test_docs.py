@@ -67,6 +67,7 @@ class Reader:
             "cluster.toml": cluster.replace("nv[0-3]", f"nv[0-2],{os.uname().nodename}"),
             "job.yaml": yaml.safe_dump(make_jobspec(cores=2)),
             "train.yaml": yaml.safe_dump(volcano_job()),
+            "config.toml": "",
             "train.py": "",
             "sweep.py": "",
             "gpu0.xml": hwloc(),
@@ -160,7 +161,7 @@ def test_the_python_client(reader):
 
 
 def test_the_configuration(reader):
-    (reader.home / "config.toml").write_text(*blocks("configuration.md", "toml"))
+    (reader.home / "config.toml").write_text(blocks("configuration.md", "toml")[0])
     with reader.cluster("--config config.toml"):
         job = reader.run("fluxsched submit -g1").strip()
         assert json.loads(reader.run(f"fluxsched jobs --json {job}"))["jobs"][0]["duration"] == 4 * 3600

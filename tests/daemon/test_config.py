@@ -82,12 +82,18 @@ def test_an_error_names_the_key(tmp_path, text, complaint):
 
 
 def test_the_manual_has_every_key_and_its_example_is_valid(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert load(tmp_path, manual.split("```")[1].removeprefix("toml")).manager.fair_share
-    keys = []
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "configuration.md").read_text()
+    first, queues = (block.removeprefix("toml") for block in manual.split("```")[1::2])
+    assert load(tmp_path, first).manager.fair_share and load(tmp_path, queues).scheduler.queues[1].exclusive
+    missing = []
     for table in type_info(ConfigFile).fields[1:]:
         named = isinstance(table.type, DictType)
-        inside = getattr(table.type.value_type if named else table.type, "fields", ())
-        prefix = table.name + ".NAME" * named
-        keys += [f"{prefix}.{key.name}" for key in inside] or [prefix]
-    assert [key for key in keys if f"`{key}`" not in manual and key not in FROM_OTHER_TABLES] == []
+        keys = [key.name for key in getattr(table.type.value_type if named else table.type, "fields", ())]
+        if table.name in ("teams", "kubernetes"):  # each has a page of its own
+            page = (docs / f"{table.name}.md").read_text()
+            missing += [key for key in keys if f"`{key}`" not in page]
+        else:
+            dotted = [f"{table.name}{'.NAME' * named}.{key}" for key in keys] or [f"{table.name}.NAME"]
+            missing += [key for key in dotted if f"`{key}`" not in manual and key not in FROM_OTHER_TABLES]
+    assert missing == []
