@@ -36,17 +36,17 @@ def units(granted):
 
 
 class Holdings:
-    """Nothing is given twice, nobody passes a cap, and what a client has heard is never taken back."""
+    """Nothing is given twice, and what a client has heard is never taken back."""
 
-    def __init__(self, caps):
-        self.caps = caps
+    def __init__(self, site):
+        self.site = site
         self.promised = {}  # each active job's state and R, as its client last heard
         self.gangs = {}  # each job's gang and its minimum, as last asked for
         self.evicted = set()  # a paused job is let go on, so that it can act on the signal that ends it
         self._forget()
 
     def _forget(self):
-        self.held, self.holders, self.used = {}, defaultdict(set), Counter()
+        self.held, self.holders = {}, defaultdict(set)
         self.stopped, self.once_stopped = set(), set()
 
     def changed(self, record):
@@ -72,16 +72,12 @@ class Holdings:
         for unit in mine:
             if len(holders := self.holders[unit]) > 1:
                 active = holders - self.stopped - (self.evicted & self.once_stopped)
-                require(unit[1] == "core" and len(active) < 2, f"{unit} is given to jobs {sorted(holders)}")
+                shared = len(active) < 2 if unit[1] == "core" else sum(map(self.site.gpu_share, holders)) <= 1
+                require(shared, f"{unit} is given to jobs {sorted(holders)}")
 
     def _count(self, record, mine, sign):
         for unit in mine:
             (self.holders[unit].add if sign > 0 else self.holders[unit].remove)(record.id)
-            self.used[record.user, unit[1]] += sign
-        for kind, most in self.caps.items():
-            require(
-                self.used[record.user, kind] <= most, f"job {record.id} takes its user over the {kind} cap"
-            )
 
     def told(self, record):
         if record.state in ENDED:
@@ -117,7 +113,9 @@ class Exchange:
                 alloc = json.loads(message.payload)
                 require(alloc["id"] not in self.open, f"job {alloc['id']} is asked for twice")
                 self.open[alloc["id"]] = alloc["userid"]
-                gang = alloc["jobspec"]["attributes"]["system"]["sched"].get("gang")
+                system = alloc["jobspec"]["attributes"]["system"]
+                self.holdings.site.asked(alloc["id"], alloc["userid"], system)
+                gang = system["sched"].get("gang")
                 self.holdings.gangs[alloc["id"]] = gang and (alloc["userid"], gang["name"], gang["min"])
             elif message.topic == "job-manager.sched-hello" and not message.aux:
                 self.holding.add(json.loads(message.payload)["id"])
@@ -128,12 +126,13 @@ class Exchange:
                 self.up |= ids(news.get("up", ""))
                 self.up -= ids(news.get("down", "")) | ids(news.get("shrink", ""))
 
-    def decided(self, decisions):
+    def decided(self, decisions, cluster, running):
         for decision in decisions:
             if isinstance(decision, Evict | Hibernate):
                 self.holdings.evicted.add(decision.id)
             elif isinstance(decision, Grant):
                 self._check_grant(decision, set(decision.placement.ranks))
+                self.holdings.site.check_grant(decision, cluster, running)
         self._check_gangs([each.id for each in decisions if isinstance(each, Grant)])
 
     def _check_gangs(self, granted):

@@ -10,8 +10,7 @@ from fluxsched.api.schema.rpc import ApiError, encode
 from fluxsched.client import make_jobspec
 from fluxsched.manager import scaling
 from tests.simulation.checker import ENDED, require
-
-USERS = (1, 2, 3)
+from tests.simulation.site import USERS
 
 _SIZES = (
     *[(("cores", cores),) for cores in (1, 1, 2, 4)],
@@ -29,9 +28,13 @@ _ROLES = {"driver": {"min": 1, "max": 1}, "worker": {"min": 1, "max": 4}}
 
 
 @cache
-def jobspec(size, duration=0, preempt="", after=0, gang="", least=0, role="", floor=0):
+def jobspec(size, duration=0, preempt="", after=0, extras=(), gang="", least=0, role="", floor=0):
     size, system = dict(size), {}
     sched = {"within": size.pop("within")} if "within" in size else {}
+    for name, value in extras:
+        (system if name == "queue" else sched).update(
+            {"counts": {name: value}} if name == "licence" else {name: value}
+        )
     if preempt:
         system["preemptible-after"] = after
         sched |= {"preempt": preempt, "hibernate": {"grace": 5}}
@@ -96,6 +99,7 @@ class Clients:
             return
         size = chance.choice(self.sizes) if chance.random() < 0.98 else (("nodes", 99),)
         terms = chance.choice([0, 5, 20, 60]), chance.choice(self.modes), chance.choice([0, 0, 3])
+        terms += (self.world.site.extras(size),)
         specs = [jobspec(size, *terms)]
         if chance.random() < self.gang_share:
             specs = self._gang(size, terms)
@@ -109,13 +113,19 @@ class Clients:
         count = least + chance.choice([-1, 0, 0, 0, 1])
         roles = ["driver"] + ["worker"] * (count - 1) if kind == "roles" else [""] * count
         return [
-            jobspec(chance.choice([size, _SIZES[0]]), *terms, name, least, role, 6 * (kind == "floor"))
+            jobspec(
+                size if terms[3] else chance.choice([size, _SIZES[0]]),
+                *terms,
+                name,
+                least,
+                role,
+                6 * (kind == "floor"),
+            )
             for role in roles
         ]
 
     def take(self, manager, specs, user, priority=16, hold=False):
         drafts = [manager.draft(spec) for spec in specs]
-        manager.check_caps(drafts, user)
         jobs = manager.submit(drafts, user, priority, self.world.now, hold=hold)
         for job in jobs:
             job.has_holder = job.record.id % 17 != 0

@@ -79,7 +79,8 @@ class SchedulerProcess:
 
     def decided(self, decisions):
         self.world.seen.update(type(each).__name__ for each in decisions)
-        self.exchange.decided(decisions)
+        core = self.conversation.core
+        self.exchange.decided(decisions, core.cluster, core.running)
         self.busy_turns = 0
 
     def receive(self, messages):
@@ -180,7 +181,6 @@ class ManagerProcess:
             world.to_scheduler.send(world.broker.downward(messages) if world.broker else messages)
         else:
             manager.index.touched.clear()
-            manager.shares.refresh_at = world.now + 5
         if world.broker:  # Flux does not go back on what it has said
             self.commit()
         elif manager.index.changes and not self._commit_due:

@@ -15,27 +15,28 @@ from pyroaring import BitMap
 from structlog.testing import capture_logs
 
 from fluxsched.api.server import scheduler_methods
-from fluxsched.core import POLICIES, Settings, events, status
+from fluxsched.core import POLICIES, AccountSettings, Settings, events, status
 from fluxsched.core.engine import core as engine
 from fluxsched.formats.resource_set import parse_resource_set
 from fluxsched.formats.topology import Layout, Level, Topology
 from fluxsched.journal import recorded
 from fluxsched.journal.reading import read_segments
 from fluxsched.journal.verify import verify
-from fluxsched.manager.settings import Caps, ManagerSettings
+from fluxsched.manager.settings import ManagerSettings
 from tests.simulation.broker import Broker
 from tests.simulation.checker import Holdings, Violation, require
-from tests.simulation.clients import USERS, Clients, jobspec
+from tests.simulation.clients import Clients, jobspec
 from tests.simulation.link import Pipe
 from tests.simulation.processes import ManagerProcess, SchedulerProcess
 from tests.simulation.queries import Clock
+from tests.simulation.site import USERS, Site
 
 _EPOCH = 1_700_000_000.0
 _STORM_EVENTS = 4000
 _DEEP_EVERY = 11  # seeds; prime to the number of policies, so that each has its deep runs
 _DEEP_QUEUE = 300
 _PATIENCE = 50_000  # events in the calm without a change to any job
-_UNCAPPED_USER = 9
+_LASTING_NOTES = ("usage", "policy")
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
@@ -71,20 +72,24 @@ class World:
         self._storm_events = _STORM_EVENTS * (1 + self.deep)
         self.nodes = chance.choice([4, 6, 12])
         self.topology = _racks(self.nodes) if chance.random() < 0.3 else Topology()
-        caps = chance.choice([{}, {}, {"gpu": 4}, {"core": 12, "gpu": 4}])
-        self.holdings, self.reservations = Holdings(caps), {}
+        self.site = site = Site(self)
+        self.topology.stocks = site.stocks
+        self.holdings, self.reservations = Holdings(site), {}
         self.broker = Broker(self) if chance.random() < 0.3 else None
         self.clients = Clients(self)
-        settings = ManagerSettings(
-            fair_share=chance.random() < 0.2,
-            caps=Caps(cores=caps.get("core"), gpus=caps.get("gpu")),
-            user_caps={str(_UNCAPPED_USER): Caps(cores=1000, gpus=1000)},
-        )
-        self.manager = ManagerProcess(self, _machine(self.nodes), settings, folder)
+        self.manager = ManagerProcess(self, _machine(self.nodes), ManagerSettings(), folder)
         journal = folder / "journal" if seed % 7 == 0 else None
         policy = POLICIES[seed % len(POLICIES)]
         plan_depth = _DEEP_QUEUE if self.deep else chance.choice([4, 30])
-        self.scheduler = SchedulerProcess(self, Settings(policy, plan_depth=plan_depth), journal)
+        settings = Settings(
+            policy,
+            plan_depth=plan_depth,
+            reservation_depth=chance.choice([2, 64]),
+            priority_passes=chance.random() < 0.3,
+            queues=site.queues(),
+            accounts=site.accounts(),
+        )
+        self.scheduler = SchedulerProcess(self, settings, journal)
         self.to_manager = self.to_scheduler = None
         self.seen[policy] += 1
 
@@ -121,6 +126,8 @@ class World:
             self.scheduler.queries.ask: 12,
             self.scheduler.snapshot: 3,
             self._configure: 0.3,
+            self.site.drain_gpu: 2,
+            lambda: call(self._join): 1,
         }
         faults = [self._lose_link, self._crash_scheduler, self._crash_manager, self._jump_clock]
         faults += [self._fill_disk, self._lose_notes, self._fail_commits, lambda: call(self._outage)]
@@ -172,6 +179,7 @@ class World:
             self._crash_scheduler("lost notes")
             self.scheduler.disk = {}
             self.reservations.clear()
+            self.site.drained.clear()
 
     def _fill_disk(self):
         self.seen["full disk"] += 1
@@ -203,6 +211,14 @@ class World:
             self.after(chance.expovariate(1 / 20), self.clients.call, _undrain, ranks)
         manager.targets_changed()
 
+    def _join(self, manager):
+        """As when a cluster file with one more host is read again."""
+        size = len(self.manager.resources.ranks)
+        if "joining nodes" in self.site.has and size < self.nodes + 3:
+            self.manager.resources = _machine(self.nodes, size + 1)
+            manager.targets = manager.targets.renewed(self.manager.resources)
+            manager.targets_changed()
+
     def _pause_by_hand(self):
         if (core := self.scheduler.core) and core.running:
             job = self.chance.choice(list(core.running))
@@ -228,7 +244,10 @@ class World:
         self.scheduler.tell(events.Unreserve(name))
 
     def _configure(self):
-        self.scheduler.settings = replace(self.scheduler.settings, policy=self.chance.choice(POLICIES))
+        self._reload(policy=self.chance.choice(POLICIES), queues=self.site.queues())
+
+    def _reload(self, **changes):
+        self.scheduler.settings = replace(self.scheduler.settings, **changes)
         self.scheduler.tell(events.Configure(self.scheduler.settings))
 
     # The calm
@@ -270,9 +289,10 @@ class World:
         manager, scheduler = self.manager.manager, self.scheduler
         require(not scheduler.exchange.open, f"allocs are unanswered: {list(scheduler.exchange.open)}")
         require(not self.clients.open_checks, "a feasibility check is unanswered")
-        self.holdings.caps, done = {}, self.seen["done"]
+        self._reload(accounts=AccountSettings())
+        self.site.has, self.site.caps, done = set(), {}, self.seen["done"]
         everything = jobspec((("nodes", len(manager.targets.up)), ("exclusive", True)))
-        self.clients.call(self.clients.take, [everything], _UNCAPPED_USER)
+        self.clients.call(self.clients.take, [everything], USERS[0])
         self._run_dry()
         require(
             self.seen["done"] == done + 1, "a job for the whole machine did not run, so something has leaked"
@@ -283,9 +303,9 @@ class World:
             not (core.running or core.waiting.size or status.gang_statuses(core, self.now)),
             "the core keeps jobs",
         )
-        require(not scheduler.recall(), f"notes have outlived their jobs: {scheduler.recall()}")
-        require(not (manager.capped or manager.templates or manager.index.by_gang), "the manager keeps jobs")
-        require(not any(any(manager.held_by(user)) for user in USERS), "a user is charged for nothing")
+        notes = [key for key in scheduler.recall() if not key.startswith(_LASTING_NOTES)]
+        require(not notes, f"notes have outlived their jobs: {notes}")
+        require(not (manager.templates or manager.index.by_gang), "the manager keeps jobs")
 
 
 def _undrain(manager, ranks):
@@ -304,12 +324,11 @@ def _racks(nodes):
     return Topology([(BitMap(range(nodes)), Layout(memory=4096))], [Level("rack", racks)])
 
 
-def _machine(nodes):
-    """Every node has four cores, and the first half have two GPUs."""
+def _machine(nodes, joined=0):
+    """Every node has four cores, and the first half have two GPUs. It may have grown to `joined`."""
+    last = max(nodes, joined) - 1
     lite = [
         {"rank": f"0-{nodes // 2 - 1}", "children": {"core": "0-3", "gpu": "0-1"}},
-        {"rank": f"{nodes // 2}-{nodes - 1}", "children": {"core": "0-3"}},
+        {"rank": f"{nodes // 2}-{last}", "children": {"core": "0-3"}},
     ]
-    return parse_resource_set(
-        {"version": 1, "execution": {"R_lite": lite, "nodelist": [f"n[0-{nodes - 1}]"]}}
-    )
+    return parse_resource_set({"version": 1, "execution": {"R_lite": lite, "nodelist": [f"n[0-{last}]"]}})
