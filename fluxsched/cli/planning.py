@@ -52,7 +52,11 @@ def _account(daemon: Daemon, account: wire.Why, now: float) -> Iterator[str]:
         for kind, ids in (("running", account.running), ("waiting", account.ahead))
         if ids
     ]
-    start, variants = account.t_estimate, []
+
+    def when(time: float | None) -> str:
+        return f"{from_now(time, now)} ({clock(time, now)})" if time else ""
+
+    start, likely, variants = account.t_estimate, account.t_likely, []
     if account.largest:
         variants.append(f"with {counted(account.largest.count, account.largest.type)}")
     if account.longest:  # rounded down, so that the limit shown does fit
@@ -65,7 +69,8 @@ def _account(daemon: Daemon, account: wire.Why, now: float) -> Iterator[str]:
         "needs": account.needs,
         "nodes": f"{nodes.total} in all: {', '.join([*ruled_out, f'{nodes.free} free'])}",
         "waits for": "; ".join(blockers),
-        "should start": f"{from_now(start, now)} ({clock(start, now)})" if start else "at no known time",
+        "should start": when(start) + ", if every job runs to its limit" * bool(likely) or "at no known time",
+        "likely starts": when(likely),
         "would start now": ", or ".join(variants),
     }
     yield from (f"  {name:<17}{text}" for name, text in lines.items() if text)

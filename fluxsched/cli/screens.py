@@ -134,8 +134,15 @@ def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
         with suppress(ApiError):  # it has just ended
             record = daemon.call(api.JOB, api.JobRef(job.id))
             who = daemon.label(job.id), user_name(job.user), job.gang or record.name, job.queue
-            rows.append((*who, *cores_and_gpus(job), from_now(job.start, found.now), record.reason_pending))
-    header = ("WAITING", "USER", "NAME", "QUEUE", "CORES", "GPUS", "START", "REASON")
+            rows.append(
+                (
+                    *who,
+                    *cores_and_gpus(job),
+                    *(from_now(each, found.now) for each in (job.start, job.likely_start)),
+                    record.reason_pending,
+                )
+            )
+    header = ("WAITING", "USER", "NAME", "QUEUE", "CORES", "GPUS", "START", "LIKELY", "REASON")
     return _headed(table(header, rows, widest=16)) if rows else []
 
 

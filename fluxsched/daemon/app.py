@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 from msgspec.structs import replace
 
-from fluxsched.api.schema import messages
+from fluxsched.api.schema import batch_messages, messages
 from fluxsched.api.schema.rpc import ApiError, Caller, Code
 from fluxsched.api.server.server import Server
 from fluxsched.api.server.unix_listener import UnixListener
@@ -133,7 +133,7 @@ class Daemon:
 
     def _assemble(self) -> None:
         options, api = self.options, self.config.api
-        self.server.add(dict.fromkeys(messages.METHODS, self._not_the_manager))
+        self.server.add(dict.fromkeys((*messages.METHODS, *batch_messages.METHODS), self._not_the_manager))
         self._job_manager = job_manager = _job_manager_class(options)(self)
         if not options.bind:
             self._make_scheduler()
@@ -190,7 +190,12 @@ class Daemon:
         await self._metrics.run()
 
     def _warn(self) -> None:
-        for warning in self.config.warnings:
+        warnings = list(self.config.warnings)
+        if self.scheduler and (core := self.scheduler.core) and self.config.queues:
+            from fluxsched.api.server.scheduler_machine import queues
+
+            warnings += [f"queues.{each.name} has no nodes" for each in queues(core).queues if not each.nodes]
+        for warning in warnings:
             log.warning("check the configuration", why=warning)
 
     def reload(self) -> None:

@@ -20,6 +20,7 @@ class QueueTable(Struct, frozen=True, forbid_unknown_fields=True):
     policy: PolicyName | None = None
     reservation_depth: Annotated[int, Meta(ge=1)] | None = None
     exclusive: bool | None = None
+    backfill_depth: Annotated[int, Meta(ge=0)] | None = None
     max_time_limit: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
 
     def spec(self, name: str) -> QueueSpec:
@@ -32,4 +33,12 @@ class QueueTable(Struct, frozen=True, forbid_unknown_fields=True):
         except FormatError as fault:
             raise FormatError(f"queues.{name}: {fault}") from None
         longest = bounded(self.max_time_limit)
-        return QueueSpec(name, nodes, self.policy, self.reservation_depth, self.exclusive, longest)
+        return QueueSpec(
+            name,
+            nodes,
+            self.policy,
+            self.reservation_depth,
+            self.exclusive,
+            longest,
+            backfill_depth=self.backfill_depth,
+        )

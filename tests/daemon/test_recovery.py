@@ -171,13 +171,13 @@ def test_stored_jobs_that_make_the_core_fail_are_denied_and_the_rest_go_on(tmp_p
 
 
 FAULTY_QUERIES = """
-from fluxsched.api.server import scheduler_views
+from fluxsched.api.server import scheduler_machine
 from fluxsched.core import Annotator
 
 def front(*_):
     yield 1 / 0
 
-Annotator.front, scheduler_views.status = front, lambda _: 1 / 0
+Annotator.front, scheduler_machine.status = front, lambda _: 1 / 0
 """
 
 

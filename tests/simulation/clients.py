@@ -153,7 +153,7 @@ class Clients:
         def cancel(manager):
             for job in filter(None, map(manager.index.jobs.get, doomed)):
                 self.world.events += 1
-                scaling.dismiss(manager, job, "cancel", "", self.world.now)
+                manager.dismiss(job, "cancel", "", self.world.now)
 
         self.call(cancel)
 
@@ -173,7 +173,7 @@ class Clients:
         job = chance.choice(list(manager.index.jobs.values()))
         match chance.choice(["cancel", "cancel", "hold", "extend", "fail", "scale"]):
             case "cancel":
-                scaling.dismiss(manager, job, "cancel", "", now)
+                manager.dismiss(job, "cancel", "", now)
             case "hold":
                 manager.hold(job, not job.record.held)
             case "extend":

@@ -3,8 +3,9 @@
 import json
 from math import inf
 
-from fluxsched.core import Core, Refused, Remember
+from fluxsched.core import Core, Refused, Remember, StartPredictor
 from fluxsched.journal.recorded import RecordedCore
+from fluxsched.manager.consequences import catch_up
 from fluxsched.manager.manager import Manager
 from fluxsched.manager.peer import Peer
 from fluxsched.manager.scaling import replace_lost
@@ -42,6 +43,7 @@ class SchedulerProcess:
         self.alarm = Alarm(world, self.turn)
         self.disk, self.unwritten = {}, {}
         self.disk_full = False
+        self.predictor = StartPredictor()
         self.queries = Queries(world, self)
         self.busy_turns = 0
 
@@ -122,11 +124,11 @@ class SchedulerProcess:
 
     def snapshot(self):
         if core := self.core:
-            core.check()
+            core.check(caches=True)
             epoch = core.epoch
             if self.journal:
                 core.flush()
-            elif not core.undelivered:
+            elif core.at_rest:
                 core.snapshot()
             self.world.seen["snapshot"] += core.epoch != epoch
             self.alarm.set(self.world.now)
@@ -176,6 +178,7 @@ class ManagerProcess:
         world, manager = self.world, self.manager
         if manager.lost:
             replace_lost(manager, world.now)
+        catch_up(manager, world.now)
         if self.peer:
             messages = self.peer.settle(world.now)
             world.to_scheduler.send(world.broker.downward(messages) if world.broker else messages)

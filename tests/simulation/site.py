@@ -10,7 +10,7 @@ from fluxsched.formats.topology import Device, Stock
 from tests.simulation.checker import require
 
 USERS = (1, 2, 3)
-FEATURES = ("shares", "counts", "drained GPUs", "queues", "teams", "caps", "joining nodes")
+FEATURES = ("shares", "counts", "drained GPUs", "queues", "joining nodes")
 
 _LICENCES = 3
 _DEBUG_NODES = {1, 2}

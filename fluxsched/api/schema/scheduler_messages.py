@@ -62,6 +62,7 @@ class Why(Result):
     ahead: list[int] = field(default_factory=list)  # up to 20 waiting jobs that it waits for
     largest: Variant | None = None
     longest: Variant | None = None
+    t_likely: float | None = None  # sooner than `t_estimate`, where jobs here tend to end before their limits
 
 
 class Reservation(Result):
@@ -124,6 +125,7 @@ class Planned(Result):
     gang: str = ""
     queue: str = ""
     shares: Shares | None = None  # where it has only shares of some of those cores or GPUs
+    likely_start: float | None = None  # as `t_likely` of `why`
 
 
 class Plan(Result):

@@ -12,7 +12,7 @@ from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError, Caller, Code, Handlers
 from fluxsched.api.server import scheduler_machine as machine
 from fluxsched.api.server import scheduler_views as views
-from fluxsched.core import STOPPED, Cluster, Core, Event, events, status
+from fluxsched.core import STOPPED, Cluster, Core, Event, StartPredictor, events, status
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.errors import quoted
 from fluxsched.formats.idset import format_mask, parse_idset
@@ -23,6 +23,8 @@ MAX_GPUS = 4096  # in one request, each of which is stored
 
 
 class Scheduler(Protocol):
+    predictor: StartPredictor
+
     @property
     def core(self) -> Core | None: ...
 
@@ -80,7 +82,7 @@ class SchedulerChanges:
                 Code.NOT_FOUND,
                 f"there is no reservation named {quoted(wish.name)}: see `fluxsched reserve list`",
             )
-        again = events.Reserve(old.name, old.start, old.end, old.ranks, 0, old.users, force=True)
+        again = events.Reserve(old.name, old.start, old.end, old.ranks, old.count, old.users, force=True)
         self._store("the deletion", events.Unreserve(wish.name), again)
         return api.Done()
 

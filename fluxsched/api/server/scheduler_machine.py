@@ -1,6 +1,5 @@
 """The machine as the scheduler sees it, in the API's types: its totals, its queues and its graph."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from pyroaring import BitMap
@@ -77,16 +76,8 @@ def drained(cluster: Cluster, devices: Iterable[Device]) -> wire.DrainedDevices:
     )
 
 
-def _queue_sizes(core: Core) -> dict[str, tuple[int, int]]:
-    if not core.settings.queues:
-        return {}
-    waiting = Counter(job.shape.queue for job in core.waiting)
-    running = Counter(job.ask.queue for job in core.running.values() if job.ask)
-    return {name: (waiting[name], running[name]) for name in waiting | running}
-
-
 def queues(core: Core) -> wire.Queues:
-    cluster, usual, sizes = core.cluster, core.settings, _queue_sizes(core)
+    cluster, usual, sizes = core.cluster, core.settings, queries.queue_sizes(core)
     rows = []
     for each in usual.queues:
         ranks = cluster.present

@@ -132,7 +132,12 @@ class SchedulerMethods:
         if isinstance(job, RunningJob):
             return wire.Why(job_id, views.state_of(core, job), status.running_reason(core, job_id))
         explanation = msgspec.to_builtins((yield from explain_wait(core, job, time.time())))
-        return msgspec.convert({"id": job_id, "state": "pending", **explanation}, wire.Why)
+        why = msgspec.convert({"id": job_id, "state": "pending", **explanation}, wire.Why)
+        why.t_likely = self._likely(why.t_estimate)
+        return why
+
+    def _likely(self, estimate: float | None) -> float | None:
+        return self._scheduler.predictor.likely(time.time(), estimate) if estimate else None
 
     async def plan(self, caller: Caller, wish: wire.PlanWish) -> wire.Plan:
         now = time.time()
@@ -145,7 +150,7 @@ class SchedulerMethods:
         return wire.Plan(
             now,
             sorted(running, key=lambda row: row.end or math.inf),
-            [views.planned_waiting(each) for each in waiting[: wish.limit]],
+            [views.planned_waiting(each, self._likely(each.start)) for each in waiting[: wish.limit]],
             views.reservations(core),
         )
 

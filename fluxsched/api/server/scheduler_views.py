@@ -1,8 +1,9 @@
 """The scheduler's jobs, gangs and reservations, in the API's types."""
 
+from operator import attrgetter
+
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
-from fluxsched.api.server.scheduler_machine import status as status
 from fluxsched.core import (
     Amounts,
     Core,
@@ -53,7 +54,7 @@ def reservation(core: Core, each: Reservation) -> wire.Reservation:
 
 
 def reservations(core: Core) -> list[wire.Reservation]:
-    return [reservation(core, each) for each in core.reservations.values()]
+    return [reservation(core, each) for each in sorted(core.reservations.values(), key=attrgetter("start"))]
 
 
 def planned_running(core: Core, job: RunningJob) -> wire.Planned:
@@ -62,9 +63,10 @@ def planned_running(core: Core, job: RunningJob) -> wire.Planned:
     return _described(row, job, core.cluster.amounts(job.placement))
 
 
-def planned_waiting(each: Upcoming) -> wire.Planned:
+def planned_waiting(each: Upcoming, likely: float | None) -> wire.Planned:
     job, size = each.job, (each.size.whole, each.size.cores, each.size.gpus)
     row = wire.Planned(job.id, "pending", job.user, job.priority, *size, each.start, each.end)
+    row.likely_start = likely
     return _described(row, job, each.size.amounts)
 
 

@@ -10,7 +10,19 @@ import structlog
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core import Core, Decision, Event, Inventory, Refused, Remember, Settings, events, load_order
+from fluxsched.core import (
+    Core,
+    Decision,
+    Event,
+    Grant,
+    Inventory,
+    Refused,
+    Remember,
+    Settings,
+    StartPredictor,
+    events,
+    load_order,
+)
 from fluxsched.daemon.service.collector import collect_everything
 from fluxsched.daemon.service.session import Session
 from fluxsched.daemon.service.state_store import FILE_NAME, StateStore
@@ -52,6 +64,7 @@ class SchedulerService:
         self.settings = settings
         self.ready = asyncio.Event()
         self.conversation: Conversation | None = None
+        self.predictor = StartPredictor()
         self.on_core: list[Callable[[Core], None]] = []  # told of each conversation's new core
         self.on_decisions: list[Callable[[list[Decision]], None]] = []
         self.on_turn: list[Callable[[float], None]] = []  # told how long each turn took
@@ -145,6 +158,9 @@ class SchedulerService:
         return self._notes.save(notes)
 
     def decided(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            if type(decision) is Grant:
+                self.predictor.started(decision.id, decision.start)
         for listener in self.on_decisions:
             listener(decisions)
 
@@ -205,7 +221,9 @@ class SchedulerService:
 
     async def _converse(self, link: Link, conversation: Conversation) -> None:
         self.conversation = conversation
-        self._session = Session(self.conversation, link, self.ready.set, self.flush_journal, self.on_turn)
+        self._session = Session(
+            self.conversation, link, self.ready.set, self.flush_journal, self.on_turn, self.predictor
+        )
         try:
             await self._session.run()
         except (FluxschedError, ShutDown):

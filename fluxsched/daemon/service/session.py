@@ -7,9 +7,9 @@ from math import inf
 
 import structlog
 
-from fluxsched.core import Annotation, Core, Slices
+from fluxsched.core import Annotation, Core, Slices, StartPredictor
 from fluxsched.daemon.service.annotating import Annotating
-from fluxsched.daemon.service.collector import collect_everything, return_memory
+from fluxsched.daemon.service.collector import return_memory
 from fluxsched.protocol.conversation import Conversation
 from fluxsched.protocol.link import Link
 
@@ -32,15 +32,18 @@ class Session:
         on_ready: Callable[[], None],
         flush: Callable[[], None],
         on_turn: list[Callable[[float], None]],
+        predictor: StartPredictor,
     ) -> None:
         self._conversation, self._link = conversation, link
         self._on_ready, self._flush, self._on_turn = on_ready, flush, on_turn
+        self._predictor = predictor
         self._tasks: list[asyncio.Task[None]] = []
         self._ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
         self._annotating: Annotating | None = None
         self._alarm, self._unflushed = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.Handle | None = None
         self._timer_at = inf
+        self._flushed_epoch = 0
         self._fault: Exception | None = None
 
     async def run(self) -> None:
@@ -118,12 +121,10 @@ class Session:
         while await self._unflushed.wait():
             await asyncio.sleep(_FLUSH_DELAY)
             self._unflushed.clear()
-            core = self._conversation.core
-            epoch = core.epoch if core else 0
             self._flush()
-            if core and core.epoch != epoch:  # it has gone on from a snapshot
-                collect_everything()
-                self.wake()
+            if (core := self._conversation.core) and core.epoch != self._flushed_epoch:
+                self._flushed_epoch = core.epoch
+                self.wake()  # it may have begun a snapshot, which the next turns finish
 
     def _begin(self, core: Core) -> None:
         self._annotating = Annotating(core, self._annotate)
@@ -143,6 +144,10 @@ class Session:
                 self._link.send(messages)
 
     def _annotate(self, notes: list[Annotation]) -> None:
+        now = time.time()
+        for note in notes:
+            if note.estimate:
+                self._predictor.told(note.id, now, note.estimate)
         self._conversation.annotate(notes)
         self._link.send(self._conversation.take())
 
