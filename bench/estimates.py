@@ -9,8 +9,7 @@ import statistics
 import sys
 
 from bench.replay import DATA
-from fluxsched.core import Settings, finish, upcoming
-from fluxsched.core.policies.prediction import StartPredictor
+from fluxsched.core import Settings, StartPredictor, finish, upcoming
 from fluxsched.replay.readers import read_trace
 from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.synthetic import generate

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from fluxsched.core import Inventory, Settings
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.replay.imitation import Imitation
 from fluxsched.replay.outcome import Outcome, Window
 from fluxsched.replay.simulator import Simulator
 from fluxsched.replay.trace import Trace
@@ -25,7 +24,7 @@ def _work(number: int) -> Outcome:
 
 class Variant(NamedTuple):
     settings: Settings
-    imitation: Imitation | None = None
+    delay: float = 0.0  # seconds from each grant to the start
 
 
 def run_all(
@@ -34,8 +33,8 @@ def run_all(
     names = list(variants)
 
     def simulator(number: int) -> Simulator:
-        settings, imitation = variants[names[number]]
-        return Simulator(trace, inventory, settings, window, imitation)
+        settings, delay = variants[names[number]]
+        return Simulator(trace, inventory, settings, window, delay)
 
     if len(names) == 1:
         with _progress(names, len(trace.jobs)) as show:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from fluxsched.core import Inventory, Settings
-from fluxsched.core.accounts.directory import Directory
+from fluxsched.core import Directory, Inventory, Settings
 from fluxsched.replay.machines import totals
 from fluxsched.replay.outcome import Outcome, served
 from fluxsched.replay.trace import Job, Trace

@@ -2,55 +2,38 @@
 
 import statistics
 from bisect import bisect_right
-from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
-from msgspec import Struct
+from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core import union
-from fluxsched.fluxion.tables import QMANAGER, options, pairs, table
+from fluxsched.core import Settings, union
+from fluxsched.fluxion.tables import QMANAGER
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.idset import parse_idset
+from fluxsched.replay.compare import Variant
 from fluxsched.replay.trace import Recorded, Trace
 
 SITE = "site"  # the name of the replay that imitates it
 
-_USUAL_DEPTH = 32
-_DEEPEST = 2000  # beyond it a limit changes little, and is slow to follow
+_USUAL_DEPTH = 32  # Fluxion's queue-depth. A switch takes it over only where the site has written it
 _SAMPLES = 1000
 _LAST_ENDS = 200
 
 
-class Imitation(Struct, frozen=True):
-    depths: dict[str, int] = {}  # by a queue's name, and "" for all the others; empty: no limit
-    delay: float = 0.0  # seconds from a decision to the job's start
-
-    def note(self) -> str:
-        sees = f"sees only the first {self.depths['']} jobs of a queue, and " if self.depths else ""
-        takes = f"takes {format_duration(self.delay)} to start a job"
-        return f"{SITE} imitates the site's scheduler: it {sees}{takes}."
-
-
-def imitation_of(trace: Trace, recorded: Recorded) -> Imitation:
-    return Imitation(_depths(recorded.tables), _delay(trace, recorded))
-
-
-def _depths(tables: Mapping[str, Any]) -> dict[str, int]:
-    """How many jobs of each queue Fluxion tries to backfill. Empty for another scheduler."""
-    if not (qmanager := options(table(tables, QMANAGER))):
-        return {}
-    params = pairs(qmanager.get("queue-params-per-queue", ""), None, ":")
-    depths = {}
-    for name, text in (params | {"": qmanager.get("queue-params", "")}).items():
-        given = {key: int(value) for key, value in pairs(text, ",", "=").items() if _is_depth(value)}
-        depths[name] = min(given.get("queue-depth", _USUAL_DEPTH), given.get("max-queue-depth", _DEEPEST))
-    return depths if min(depths.values()) < _DEEPEST else {}
-
-
-def _is_depth(text: str) -> bool:
-    return text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 10
+def imitation_of(trace: Trace, recorded: Recorded, settings: Settings) -> Variant:
+    """Also notes what it does. `settings` are those that a switch would take over."""
+    delay, sees = _delay(trace, recorded), ""
+    if QMANAGER in recorded.tables:
+        queues = tuple(
+            replace(queue, backfill_depth=_USUAL_DEPTH) if queue.backfill_depth == 0 else queue
+            for queue in settings.queues
+        )
+        settings = replace(settings, backfill_depth=settings.backfill_depth or _USUAL_DEPTH, queues=queues)
+        sees = f"sees only the first {settings.backfill_depth} jobs of a queue, and "
+    takes = f"takes {format_duration(delay)} to start a job"
+    trace.notes.append(f"{SITE} imitates the site's scheduler: it {sees}{takes}.")
+    return Variant(settings, delay)
 
 
 def _delay(trace: Trace, recorded: Recorded) -> float:

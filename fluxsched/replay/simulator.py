@@ -24,8 +24,6 @@ from fluxsched.core import (
     events,
 )
 from fluxsched.replay.holds import Holds
-from fluxsched.replay.imitation import Imitation
-from fluxsched.replay.intake import Intake, ShallowIntake
 from fluxsched.replay.outcome import NO_WINDOW, Outcome, Window
 from fluxsched.replay.trace import Trace
 
@@ -49,10 +47,10 @@ class Simulator:
         inventory: Inventory,
         settings: Settings,
         window: Window = NO_WINDOW,
-        imitation: Imitation | None = None,
+        delay: float = 0.0,
     ) -> None:
-        """Placements are kept only for the runs that touch `window`."""
-        self._imitation = imitation or Imitation()
+        """Placements are kept only for the runs that touch `window`. A job starts `delay` after its grant."""
+        self._delay = delay
         self.core = Core(settings, inventory)
         self._trace, self._jobs, self._window = trace, trace.jobs, window
         self._outcome = Outcome(trace)
@@ -65,8 +63,7 @@ class Simulator:
 
     @cached_property
     def _holds(self) -> Holds:
-        depths = self._imitation.depths
-        return Holds(ShallowIntake(self.core, depths) if depths else Intake(self.core), self._jobs)
+        return Holds(self.core, self._jobs)
 
     def run(
         self,
@@ -82,8 +79,7 @@ class Simulator:
         changes = self._trace.events[::-1]
         leaving = [(job.leaves, job_id) for job_id, job in enumerate(jobs, 1) if job.leaves is not None]
         leaving.sort(reverse=True)
-        submit, intake = self._holds.submit, self._holds.intake
-        refresh = intake.refresh if isinstance(intake, ShallowIntake) else None
+        submit = self._holds.submit
         submitted = freed = 0
         now = -math.inf
         while True:
@@ -119,9 +115,7 @@ class Simulator:
                     submit(submitted, job.ask, job.submit if job.queued is None else job.queued, now)
             while leaving and leaving[-1][0] <= now:
                 self._leave(leaving.pop()[1], now)
-            if refresh:
-                refresh(now)
-            while self._carry_out(core.decide(now), now) or (refresh and refresh(now)):
+            while self._carry_out(core.decide(now), now):
                 pass
             if watch and core.wake_at > now:
                 watch(now)
@@ -148,7 +142,7 @@ class Simulator:
 
     def _start(self, grant: Grant, now: float) -> None:
         outcome, index = self._outcome, grant.id - 1
-        now += self._imitation.delay
+        now += self._delay
         if grant.id in self._requeued:
             since, run = self._requeued.pop(grant.id)
             outcome.breaks.setdefault(index, []).append((since, now))

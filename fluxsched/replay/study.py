@@ -31,9 +31,7 @@ class Study:
         variants = {}
         if not policies:
             if comparable and imitate:
-                imitation = imitation_of(trace, comparable)
-                variants[SITE] = Variant(base, imitation)
-                trace.notes.append(imitation.note())
+                variants[SITE] = imitation_of(trace, comparable, base)
             is_mixed = any(queue.policy not in (None, base.policy) for queue in base.queues)
             variants["configured" if is_mixed else base.policy] = Variant(base)
         queues = tuple(replace(queue, policy=None) for queue in base.queues)

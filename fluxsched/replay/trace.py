@@ -13,7 +13,6 @@ from fluxsched.formats.errors import FormatError, counted
 from fluxsched.formats.jobspec import MAX_DURATION
 from fluxsched.formats.request import Ask, Preemption, PreemptMode, Request
 from fluxsched.formats.resource_set import RLite
-from fluxsched.replay.requests import request_for as request_for
 
 DEFAULT_PRIORITY = 16
 MAX_PRIORITY = 2**32 - 1

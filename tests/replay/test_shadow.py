@@ -70,26 +70,21 @@ def test_the_sites_own_settings_come_first(replay):
     fluxion = {"queue-policy": "fcfs", "queue-policy-per-queue": "debug:easy"}
     tables = {"sched-fluxion-qmanager": fluxion, "queues": {"debug": {}}}
     figures, _ = replay([*opening(tables), *BLOCKED])
+    assert figures["policies"]["configured"]["mean_wait"] == 30
     assert list(figures["policies"])[:3] == ["site", "configured", "fcfs"]
     assert figures["policies"]["fcfs"]["mean_wait"] == 90
 
 
-@pytest.mark.parametrize(("params", "waiting", "wait"), [("", 31, 0), ("", 32, 80), ("queue-depth=3", 3, 80)])
-def test_only_the_sites_column_backfills_as_shallowly_as_fluxion(replay, tmp_path, params, waiting, wait):
+@pytest.mark.parametrize(
+    ("params", "waiting", "waits"), [("", 31, [0, 0]), ("", 32, [80, 0]), ("queue-depth=3", 3, [80, 80])]
+)
+def test_the_sites_column_backfills_as_shallowly_as_fluxion(replay, params, waiting, waits):
     wide = [line for n in range(waiting) for line in job(10 + n, 1020, end=1110, nodes=2)]
-    lines = [
-        *job(1, 1010, 1010, 1200),
-        *job(2, 1001, 1001, 1002),
-        *wide,
-        *job(3, 1030, 1110, 1120, duration=20),
-    ]
+    lines = [*job(1, 1010, 1010, 1200), *job(2, 1001, 1001, 1002), *wide]
+    lines += job(3, 1030, 1110, 1120, duration=20)
     tables = {"sched-fluxion-qmanager": {"queue-policy": "easy", "queue-params": params}}
     figures, _ = replay([*opening(tables), *lines])
-    assert (figures["policy"], figures["max_wait"], figures["policies"]["easy"]["max_wait"]) == (
-        "site",
-        wait,
-        0,
-    )
+    assert [figures["policies"][name]["max_wait"] for name in ("site", "easy")] == waits
 
 
 def test_only_the_sites_column_is_as_slow_to_start_a_job_as_the_site(replay):
