@@ -77,7 +77,7 @@ def batch(
     It runs later on this host, as you, in this folder and environment, bound to the job's cores and GPUs.
     It outlives the terminal and the daemon. See `fluxsched wait`, `logs` and `retry`.
     """
-    from fluxsched.runner.command import check_program
+    from fluxsched.runner.programs import check_program
 
     flags = JobFlags(**given)
     flags.check_one_host()

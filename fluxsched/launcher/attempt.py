@@ -3,19 +3,27 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
+
+import msgspec
 
 from fluxsched.api.schema.batch_messages import Program, Report, log_path
 from fluxsched.api.schema.messages import Exit, Job
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.launcher.remains import KEEPER_VARIABLE, keeper_of
-from fluxsched.runner.command import CannotExecute, start_command
+from fluxsched.runner.command import start_command
 from fluxsched.runner.order import FAILED, SIGNALLED, Conduct
+from fluxsched.runner.programs import CannotExecute
 from fluxsched.runner.supervisor import Supervisor
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 
 
-def _native(program: Program) -> Program:
+@lru_cache(maxsize=1)  # an array's tasks come one after another
+def read_program(sent: bytes) -> Program:
+    """With its text as this process passes it to the system."""
+    program = msgspec.json.decode(sent, type=Program)
+
     def text(written: str) -> str:
         return os.fsdecode(written.encode("latin-1" if program.latin1 else "utf-8"))
 
@@ -27,7 +35,7 @@ def _native(program: Program) -> Program:
 
 class Attempt:
     def __init__(self, job: Job, program: Program, claim: str, confirm: Callable[[Job], None]) -> None:
-        self._job, self._program, self._claim = job, _native(program), claim
+        self._job, self._program, self._claim = job, program, claim
         self._log = -1
         self._failure: Exit | None = None
         conduct = Conduct(warn=self._note, inform=self._note, kill_leftovers=True, once=True)

@@ -16,19 +16,20 @@ from fluxsched.api.client.async_client import AsyncClient
 from fluxsched.api.client.channel import Channel
 from fluxsched.api.client.launchers import Post, summon
 from fluxsched.api.schema import messages as api
-from fluxsched.api.schema.batch_messages import REPORT, TAKE, Program, Report, Take, Taken
+from fluxsched.api.schema.batch_messages import REPORT, TAKE, Report, Take, Taken
 from fluxsched.api.schema.messages import Event, Job
 from fluxsched.api.schema.rpc import ApiError, Unreachable, decoder
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.launcher.attempt import Attempt
+from fluxsched.launcher.attempt import Attempt, read_program
 from fluxsched.launcher.remains import keeper_name, write_receipt
 from fluxsched.runner import processes
+from fluxsched.runner.order import FAILED
 from fluxsched.runner.supervisor import ENDING_SIGNALS
 
 _IDLE = 1.0  # seconds that it waits for another job
 _PAUSE = 0.2  # between tries to reach a daemon that is away
 
-_decode_taken, _decode_program = decoder(Taken), decoder(Program)
+_decode_taken = decoder(Taken)
 
 
 def client_for(post: Post) -> AsyncClient:
@@ -120,9 +121,9 @@ class Keeper:
         if not job or job.id != taken.id or job.state != "running" or job.notice:
             return Report(host, claim, started=False)
         try:
-            program = _decode_program(taken.program)
+            program = read_program(bytes(taken.program))
         except msgspec.DecodeError:
-            return Report(host, claim, api.Exit(125, note="the daemon's store has lost its command"))
+            return Report(host, claim, api.Exit(FAILED, note="the daemon's store has lost its command"))
         self._attempt = attempt = Attempt(job, program, claim, self._confirm)
         try:
             while True:

@@ -67,7 +67,7 @@ class Array(Struct, dict=True):
 
     @property
     def waits_for(self) -> str:
-        if self.max_running and len(self.admitted) >= self.max_running:
+        if self.max_running:
             return f"its array runs at most {self.max_running} at once"
         return "earlier tasks of its array go first"
 

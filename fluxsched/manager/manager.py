@@ -69,8 +69,12 @@ class Manager:
         now: float,
         reset: bool = False,
         archive: Archive | None = None,
+        discovered: bool = False,
     ) -> None:
-        """`reset` takes the inventory as it is: it forgets shrinks, and ends the jobs that do not fit it."""
+        """`reset` takes the inventory as it is: it forgets shrinks, and ends the jobs that do not fit it.
+
+        An inventory that was `discovered` may lack GPUs only because their driver fails: jobs outlast that.
+        """
         self.index = self.books = index = JobIndex()
         self.lookup = Lookup(index, archive)
         self.watches, self.stations, self.meetings = Watches(self.lookup), Stations(), Meetings()
@@ -88,6 +92,7 @@ class Manager:
         self._next_id = saved.next_id
         self.targets, self.roster = open_inventory(resources, saved, reset, index.changes)
         self.targets_changed()
+        self.discovered = discovered
         recover(self, saved, now, reset)
 
     def configure(self, settings: ManagerSettings) -> None:

@@ -50,6 +50,7 @@ class Peer(ManagerSide):
         self._holding: dict[int, _Holding] = {}
         self._signals: dict[int, tuple[Message, str]] = {}  # a request, and the state that confirms it
         self._checks: dict[int, Callable[[str | None], None]] = {}
+        self._expirations: dict[int, payloads.ExpirationRequest] = {}  # unanswered, by tag
         self._questions: list[Message] = []
         self._tag = 0
         self._services = {
@@ -63,9 +64,12 @@ class Peer(ManagerSide):
 
     def check(self, topic: str, question: object, answer: Callable[[str | None], None]) -> None:
         """Ask for the scheduler's consent. The answer is why not, "" for yes, or None if unknown."""
+        self._checks[tag := self._next_tag()] = answer
+        self._questions.append(request(topic, question, tag))
+
+    def _next_tag(self) -> int:
         self._tag = self._tag % 2**31 + 1
-        self._checks[self._tag] = answer
-        self._questions.append(request(topic, question, self._tag))
+        return self._tag
 
     def close(self) -> None:
         self.ready = False
@@ -94,8 +98,20 @@ class Peer(ManagerSide):
         if answer := self._checks.pop(message.tag, None):
             unknown = message.aux in (errno.ENOSYS, errno.EAGAIN)
             answer(None if unknown else message.error_text if message.aux else "")
+        elif (asked := self._expirations.pop(message.tag, None)) and not message.aux:
+            self._on_expiration(asked, message.payload)
         else:
             super()._on_response(message, now)
+
+    def _on_expiration(self, asked: payloads.ExpirationRequest, payload: bytes | None) -> None:
+        """Time that a pause has saved is cut where it would reach into a reservation."""
+        job, holding = self._manager.index.jobs.get(asked.id), self._holding.get(asked.id)
+        if payload and job and holding and job.record.expiration == asked.expiration:
+            allowed = msgspec.json.decode(payload, type=payloads.ExpirationResponse).expiration
+            if 0 < allowed < asked.expiration:
+                holding.expiration = allowed
+                self._manager.set_expiration(job, allowed)
+                self._manager.index.changed(job)
 
     def _on_verdict(self, verdict: payloads.AllocResponse, now: float) -> None:
         manager = self._manager
@@ -250,7 +266,9 @@ class Peer(ManagerSide):
                 self._free(job_id, self._holding.pop(job_id).granted)
             else:
                 if record.expiration and record.expiration != holding.expiration:
-                    self._tell("sched.expiration", payloads.ExpirationRequest(job_id, record.expiration))
+                    wish = payloads.ExpirationRequest(job_id, record.expiration, clamp=True)
+                    self._expirations[tag := self._next_tag()] = wish
+                    self._outbox.append(request("sched.expiration", wish, tag))
                 holding.expiration = record.expiration
                 if job.preemptible and holding.priority != priority:
                     holding.priority = priority

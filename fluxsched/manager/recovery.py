@@ -36,6 +36,8 @@ def _ranks_and_hosts(granted: R) -> tuple[str, str]:
 
 
 def recover(manager: "Manager", saved: Saved, now: float, reset: bool) -> None:
+    lenient, entries = manager.discovered and not reset, manager.targets.resources.entries
+    manager.withholding.gpus_missing = lenient and not any(entry.gpus for entry in entries)
     gated: dict[int, dict[int, StoredJob]] = {}
     members = [(-array.first, array.model) for array in saved.arrays]
     for key, job in members + [(job.record.id, job) for job in saved.jobs if job.gate]:
@@ -51,7 +53,7 @@ def recover(manager: "Manager", saved: Saved, now: float, reset: bool) -> None:
         manager.withholding.put_behind_gate(behind, dependencies, now)
         for job in (job for key, job in behind.items() if key > 0):
             manager.withholding.review(job)
-    misfits = find_misfits(manager, manager.targets)
+    misfits = find_misfits(manager, manager.targets, with_gpus=not lenient)
     if misfits and not reset:
         raise FluxschedError(
             f"{changed_under(misfits)}: give the earlier --resources, or --reset-resources to end them"
@@ -76,9 +78,11 @@ def _restore(manager: "Manager", job: StoredJob, now: float) -> None:
     manager.index.touched[record.id] = job
 
 
-def find_misfits(manager: "Manager", targets: Targets) -> list[StoredJob]:
+def find_misfits(manager: "Manager", targets: Targets, with_gpus: bool = True) -> list[StoredJob]:
     return [
-        job for job in manager.index.running.values() if job.record.R and not targets.contains(job.record.R)
+        job
+        for job in manager.index.running.values()
+        if job.record.R and not targets.contains(job.record.R, with_gpus)
     ]
 
 

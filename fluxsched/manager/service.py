@@ -73,9 +73,10 @@ class ManagerService:
         resources: ResourceSet,
         settings: ManagerSettings,
         reset: bool = False,
+        discovered: bool = False,
     ) -> None:
         self.store = store
-        self.manager = Manager(resources, settings, store.load(), time.time(), reset, store)
+        self.manager = Manager(resources, settings, store.load(), time.time(), reset, store, discovered)
         if self.manager.index.changes:
             store.save(self.manager.index.take_changes())
         self.audience = Audience(server.broadcast)
@@ -264,7 +265,9 @@ class ManagerService:
             self._broken.set_result(fault)
             return
         old = self.manager
-        self.manager = Manager(old.targets.resources, old.settings, saved, time.time(), archive=self.store)
+        self.manager = Manager(
+            old.targets.resources, old.settings, saved, time.time(), False, self.store, old.discovered
+        )
         self.manager.on_holding = old.on_holding
         self._adopt()
         for tell in self.after_going_back:

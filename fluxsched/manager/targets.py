@@ -71,12 +71,13 @@ class Targets:
     def up(self) -> BitMap:
         return self.resources.ranks - self.shrunk - self.down
 
-    def contains(self, granted: R) -> bool:
+    def contains(self, granted: R, with_gpus: bool = True) -> bool:
         """Whether the inventory still has these very cores and GPUs, on the same hosts."""
         entries = read_entries(granted.execution.R_lite)
         ranks = BitMap.union(BitMap(), BitMap(), *(entry.ranks for entry in entries))
         return self._same_hosts(ranks, ",".join(granted.execution.nodelist)) and not any(
-            (entry.cores & ~have.cores or entry.gpus & ~have.gpus) and entry.ranks.intersect(have.ranks)
+            (entry.cores & ~have.cores or (with_gpus and entry.gpus & ~have.gpus))
+            and entry.ranks.intersect(have.ranks)
             for entry in entries
             for have in self.resources.entries
         )

@@ -11,11 +11,13 @@ from fluxsched.manager.stations import Stations
 _HELD = "it is held"
 _REGROUPING = "it starts again with its gang, whose other members are still stopping"
 _DESERTED = "its user's launcher is not running: start it with `fluxsched launcher`"
+_NO_GPUS = "this host's GPUs were not found: see the daemon's log, and restart it once they work"
 
 
 class Withholding:
     def __init__(self, index: JobIndex, watches: Watches, stations: Stations) -> None:
         self._index, self._watches, self._stations = index, watches, stations
+        self.gpus_missing = False
         self.jobs: dict[int, None] = {}
         self.gates: dict[int, Gate] = {}
         self.decided: deque[Gate] = deque()
@@ -28,6 +30,8 @@ class Withholding:
             return _HELD
         if job.gate:
             return self.gates[job.gate].reason
+        if self.gpus_missing and record.gpus:
+            return _NO_GPUS
         if job.regrouping:
             return _REGROUPING
         if record.batch and self._stations.of(job).deserted:

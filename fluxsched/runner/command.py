@@ -2,44 +2,17 @@
 
 import errno
 import os
-import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from fluxsched.api.schema.messages import Job
-from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.idset import bits, parse_mask
 from fluxsched.importers.job_environment import cpus_of_cores, job_environment
-from fluxsched.runner.order import NOT_EXECUTABLE, NOT_FOUND
+from fluxsched.runner.programs import CannotExecute, plain_script
 
 _ONLY_SOMETIMES = ("FLUXSCHED_RESUMING", "FLUXSCHED_ARRAY_INDEX", "FLUXSCHED_GPU_SHARE")
-
-
-class CannotExecute(FluxschedError):
-    def __init__(self, program: str, fault: OSError) -> None:
-        missing = isinstance(fault, FileNotFoundError)
-        check = (
-            "the interpreter on its #! line" if missing and shutil.which(program) else "its path and its mode"
-        )
-        super().__init__(f"cannot run {quoted(program)}: {fault.strerror}; check {check}")
-        self.code = NOT_FOUND if missing else NOT_EXECUTABLE
-
-
-def check_program(program: str) -> None:
-    """Before the wait, which may be long."""
-    if not shutil.which(program):
-        number = errno.EACCES if "/" in program and os.path.exists(program) else errno.ENOENT
-        raise CannotExecute(program, OSError(number, os.strerror(number)))
-
-
-def _plain_script(program: str, environment: Mapping[str, str], cwd: str) -> str | None:
-    """The path of a text file with no #! line, which shells and `env` hand to sh."""
-    path = program if "/" in program else shutil.which(program, path=environment.get("PATH")) or program
-    with suppress(OSError), open(os.path.join(cwd, path), "rb") as file:
-        return None if b"\0" in file.read(256) else path
-    return None
 
 
 def job_variables(job: Job) -> dict[str, str]:
@@ -69,9 +42,7 @@ def start_command(
         try:
             return subprocess.Popen(words, env=environment, **how)
         except OSError as fault:
-            if fault.errno == errno.ENOEXEC and (
-                path := _plain_script(words[0], environ, how.get("cwd", ""))
-            ):
+            if fault.errno == errno.ENOEXEC and (path := plain_script(words[0], environ, how.get("cwd", ""))):
                 return start(["/bin/sh", path, *words[1:]])
             raise CannotExecute(words[0], fault) from None
 

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.runner import processes
-from fluxsched.runner.command import CannotExecute, check_program
 from fluxsched.runner.keeper import FROM_TERMINAL, Keeper
 from fluxsched.runner.order import FAILED, SIGNALLED, Order
+from fluxsched.runner.programs import CannotExecute, check_program
 from fluxsched.runner.supervisor import ENDING_SIGNALS
 
 _PASSED_ON = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCONT)

@@ -88,7 +88,10 @@ def test_default_and_longest_limits_and_extend():
     desk.grant(job)
     desk.sleep(61)
     desk.manager.extend(job, 40, desk.now)
-    assert desk.sent() == [("sched.expiration", {"id": 1, "expiration": 1100})] and not job.record.notice
+    assert (
+        desk.sent() == [("sched.expiration", {"id": 1, "expiration": 1100, "clamp": True})]
+        and not job.record.notice
+    )
     with pytest.raises(ApiError, match="longest allowed"):
         desk.manager.extend(job, 1, desk.now)
 
@@ -113,7 +116,7 @@ def test_a_pause_is_answered_on_confirmation_and_stops_the_clock():
     desk.connect()
     assert desk.ask("kill", id=1, signum=signal.SIGSTOP) == [(KILL, None)] and job.record.state == "paused"
     assert desk.ask("kill", id=1, signum=signal.SIGCONT) == [
-        ("sched.expiration", {"id": 1, "expiration": 2100})
+        ("sched.expiration", {"id": 1, "expiration": 2100, "clamp": True})
     ]
     desk.manager.confirm(job, desk.now)
     assert desk.sent() == [(KILL, None)] and job.record.state == "running"

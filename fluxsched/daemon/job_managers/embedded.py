@@ -34,7 +34,12 @@ class EmbeddedManager(JobManager):
         resources = _inventory(options.resources)
         store = daemon.parts.enter_context(closing(Store(options.state_dir / FILE_NAME)))
         self.embedded = self._service = ManagerService(
-            daemon.server, store, resources, daemon.config.manager, options.reset_resources
+            daemon.server,
+            store,
+            resources,
+            daemon.config.manager,
+            options.reset_resources,
+            discovered=not options.resources,
         )
         daemon.parts.callback(self._service.close)
         daemon.spawn(self._service.run())
