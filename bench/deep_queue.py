@@ -1,6 +1,7 @@
 """A million waiting jobs, in the daemon's own event loop with its journal, estimates and reasons.
 
-The job manager is scripted and in the same process, on an in-memory link.
+The job manager is scripted and in the same process, on an in-memory link. The longest turn of the loop is
+taken over the whole run, phase by phase, and includes that manager's work.
 """
 
 import asyncio
@@ -10,11 +11,14 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import structlog
 
@@ -22,8 +26,10 @@ from bench.scripted import ScriptedManager
 from bench.workloads import Wish, flat_machine, whole_nodes
 from fluxsched.core import Settings
 from fluxsched.daemon.service.collector import keep_collections_short
-from fluxsched.daemon.service.scheduler import SchedulerService
+from fluxsched.daemon.service.scheduler import JOURNAL_FOLDER, SchedulerService
+from fluxsched.daemon.service.session import run_slices
 from fluxsched.formats.resource_set import ResourceSet
+from fluxsched.journal import recorded
 from fluxsched.protocol.message import Message
 
 _NODES = 16_384
@@ -46,7 +52,8 @@ class Rig:
         self.service = SchedulerService(folder, settings)
         self._sent = asyncio.Event()
         self.jobs = 0
-        self.longest_turn = self.longest_snapshot = 0.0
+        self.phase = "filling"
+        self.longest_turn: dict[str, float] = defaultdict(float)  # by phase
 
     def send(self, messages: list[Message]) -> None:
         self.manager.receive(messages)
@@ -58,6 +65,9 @@ class Rig:
             await self._sent.wait()
         return self.manager.take()
 
+    def wake(self) -> None:
+        self._sent.set()
+
     def close(self) -> None:
         pass
 
@@ -67,14 +77,9 @@ class Rig:
     async def watch_the_loop(self) -> None:
         """In CPU time, so that other programs on the host do not count."""
         while True:
-            core = self.service.core
-            books, began = core and core.epoch, time.process_time()
+            began = time.process_time()
             await asyncio.sleep(0)
-            took = time.process_time() - began
-            if core and core.epoch != books:
-                self.longest_snapshot = max(self.longest_snapshot, took)
-            else:
-                self.longest_turn = max(self.longest_turn, took)
+            self.longest_turn[self.phase] = max(self.longest_turn[self.phase], time.process_time() - began)
 
     async def submit(self, jobspecs: Iterator[dict[str, Any]]) -> None:
         while batch := list(islice(jobspecs, _BATCH)):
@@ -118,33 +123,63 @@ def _pinned(rng: random.Random, jobs: int) -> Iterator[dict[str, Any]]:
         yield whole_nodes(1, rng.randint(600, 86_400)).jobspec(constraints={"hostlist": [f"n{job % _NODES}"]})
 
 
+async def _answer_times(rig: Rig, rng: random.Random) -> dict[str, float]:
+    manager = rig.manager
+    waiting = [job for job in rng.sample(range(_NODES, rig.jobs), 2 * _SAMPLES) if job not in manager.held]
+    cancels, frees = [], []
+    for job in waiting[:_SAMPLES]:
+        cancels.append(await rig.answer_ms(partial(manager.cancel, job)))
+        frees.append(await rig.answer_ms(partial(manager.free, rng.choice(list(manager.held)))))
+    cancel, free = ([took for took in each if took is not None] for each in (cancels, frees))
+    return {
+        "cancel_ms": statistics.median(cancel),
+        "free_to_grant_ms": statistics.median(free),
+        "free_to_grant_p90_ms": statistics.quantiles(free, n=10)[-1],
+    }
+
+
+async def _snapshot(rig: Rig, journal: Path) -> None:
+    """One is due only after ten times its own size in records, so it is brought forward."""
+    before = max(journal.iterdir())
+    with patch.multiple(recorded, GROWTH=0, LEAST_SEGMENT=0):
+        while max(journal.iterdir()) == before:
+            rig.manager.update(up="0")  # any turn is followed by a flush
+            rig.wake()
+            await asyncio.sleep(0.005)
+    await rig.settle()
+
+
 async def _measure(workload: _Workload, jobs: int) -> dict[str, float]:
     rng = random.Random(1)
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(Path(folder), flat_machine(_NODES), Settings())
-        manager, running = rig.manager, asyncio.create_task(rig.service.run(rig.connect))
-        await rig.service.ready.wait()
+        service, running = rig.service, asyncio.create_task(rig.service.run(rig.connect))
+        await service.ready.wait()
+        assert service.core
         keep_collections_short()
+        watching = asyncio.create_task(rig.watch_the_loop())
         await rig.submit(workload(rng, _NODES))  # fills the machine
         before = _resident_bytes()
         await rig.submit(workload(rng, jobs))
         figures = {"bytes_per_job": (_resident_bytes() - before) / jobs}
-        watching = asyncio.create_task(rig.watch_the_loop())
-        waiting = [
-            job for job in rng.sample(range(_NODES, rig.jobs), 2 * _SAMPLES) if job not in manager.held
-        ]
-        times: dict[str, list[float | None]] = {"cancel_ms": [], "free_to_grant_ms": []}
-        for job in waiting[:_SAMPLES]:
-            times["cancel_ms"].append(await rig.answer_ms(lambda job=job: manager.cancel(job)))
-            freed = rng.choice(list(manager.held))
-            times["free_to_grant_ms"].append(await rig.answer_ms(lambda freed=freed: manager.free(freed)))
-        for name, each in times.items():
-            figures[name] = statistics.median(took for took in each if took is not None)
+        rig.phase = "frees"
+        figures |= await _answer_times(rig, rng)
+        rig.phase = "outage"
         for change in ({"down": f"0-{_NODES // 2}"}, {"up": f"0-{_NODES // 2}"}):  # replans everything
-            manager.update(**change)
+            rig.manager.update(**change)
             await rig.settle()
             await asyncio.sleep(2)
-        figures["longest_turn_ms"] = 1000 * rig.longest_turn
+        rig.phase = "snapshot"
+        await _snapshot(rig, Path(folder) / JOURNAL_FOLDER)
+        rig.phase = "self_check"
+        await run_slices(service.core.check_in_slices())
+        rig.phase = "reload"
+        service.configure(Settings("swift"))  # which orders every job anew
+        await asyncio.sleep(0.01)
+        await rig.settle()
+        await asyncio.sleep(1)
+        figures |= {f"longest_turn_ms.{phase}": 1000 * took for phase, took in rig.longest_turn.items()}
+        figures["longest_turn_ms"] = 1000 * max(rig.longest_turn.values())
         for task in (watching, running):
             task.cancel()
         await asyncio.gather(watching, running, return_exceptions=True)

@@ -156,10 +156,10 @@ async def _keep_checking(core: Core) -> None:
     took = 0.0
     while True:
         await asyncio.sleep(max(_CHECK_EVERY, took * _CHECK_SHARE))
-        took = await _in_slices(core.check_in_slices())
+        took = await run_slices(core.check_in_slices())
 
 
-async def _in_slices(work: Slices[None]) -> float:
+async def run_slices(work: Slices[None]) -> float:
     """Lets the loop run between slices. Returns the time that it worked."""
     worked, began = 0.0, time.perf_counter()
     for _ in work:
