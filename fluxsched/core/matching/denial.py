@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pyroaring import BitMap
 
+from fluxsched.core.matching.drawing import by_pools
 from fluxsched.core.matching.need import AnyNeed, CountNeed, GroupedNeed, leaves, pooled_of, size_of
 from fluxsched.core.matching.packing import capacity
 from fluxsched.core.model.parts import Piece, Unit, Wanted
@@ -165,6 +166,13 @@ def _lack_in_nodes(
         room = capacity(need, FreeIndex(cluster, need.eligible, NO_DRAINS), need.eligible)
         if room < need.count:
             return f", but {in_all} can hold only {room}"
+        if need.drawn:
+            empty = FreeIndex(cluster, need.eligible, NO_DRAINS)
+            groups = by_pools(need, empty, need.eligible)
+            if (
+                room := sum(empty.draw(need.drawn, each.min(), need.drawers)[1] for each in groups)
+            ) < need.drawers:
+                return f", but the pools of its nodes can serve only {room}"
     levels = [within] if within else [need.level for need in needs if isinstance(need, GroupedNeed)]
     if levels:
         sizes = [len(group & matching) for group in levels[0].ranks[: len(levels[0].names)]]

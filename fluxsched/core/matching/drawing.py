@@ -15,7 +15,7 @@ def place_drawing(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | N
     """The units that draw go first, group by group. The view is left as it was."""
     taken: list[Placement] = []
     left = need.drawers
-    for group in _groups(need, view, allowed & view.idle | allowed & view.open):
+    for group in by_pools(need, view, allowed & view.idle | allowed & view.open):
         if units := view.draw(need.drawn, group.min(), left)[1]:
             units = capacity(replace(need, count=units), view, group)
         if units and (nodes := place(replace(need, count=units), view, group)):
@@ -38,11 +38,11 @@ def place_drawing(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | N
     return view.cluster.join([found, rest]) if rest else found
 
 
-def _groups(need: Need, view: FreeIndex, nodes: BitMap, at: int = 0) -> Iterator[BitMap]:
+def by_pools(need: Need, view: FreeIndex, nodes: BitMap, at: int = 0) -> Iterator[BitMap]:
     """The nodes, parted so that those of one part draw on the same pools."""
     if at == len(need.drawn):
         yield from [nodes] if nodes else ()
         return
     level = view.cluster.pools.level_of.get(need.drawn[at][0])
     for part in (nodes & level.ranks[index] for index in level.touched(nodes)) if level else [nodes]:
-        yield from _groups(need, view, part, at + 1)
+        yield from by_pools(need, view, part, at + 1)

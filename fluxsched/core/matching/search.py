@@ -6,7 +6,7 @@ patterns (how many units of each need), so it never tries two placements that di
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, islice, product
-from operator import mul
+from operator import le, mul
 
 from msgspec import Struct
 from pyroaring import BitMap
@@ -226,6 +226,13 @@ def _patterns(needs: Sequence[Need], node: _Node, rank: int, budget: Budget) -> 
                     budget.spend()
                     longer[(*counts, units), subtract(left, share)] = None
         fillings = longer
+    if any(need.unit.core_share or need.unit.shares_gpus for need in needs):
+        # What is left may hold a further unit only on ids that its job has already.
+        every = list(dict.fromkeys(counts for counts, _ in fillings if any(counts)))
+        budget.spend(len(every) ** 2 // 64)
+        return [
+            each for each in every if not any(other != each and all(map(le, each, other)) for other in every)
+        ]
     full = (
         counts
         for counts, left in fillings

@@ -83,12 +83,12 @@ def _in_pools(shape: Shape, view: FreeIndex, allowed: BitMap) -> str:
 
 def _on_nodes(need: Need, view: FreeIndex, allowed: BitMap) -> str:
     unit, begun = need.unit, view.open & allowed
-    if need.whole or not begun or (need.count == 1 and view.idle.intersect(allowed)):
+    if need.whole or not allowed or view.idle.intersect(allowed):
         return ""
 
     def most(measure: str) -> int:
         values = view.thresholds[measure].values
-        return max(values.get(rank, 0) for rank in begun)
+        return max((values.get(rank, 0) for rank in begun), default=0)
 
     def none_has(measure: str, amount: int) -> bool:
         return bool(amount) and not view.thresholds[measure].at_least(amount).intersect(begun)

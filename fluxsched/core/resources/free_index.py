@@ -38,12 +38,12 @@ class FreeIndex:
         self._buckets: dict[int, BitMap] = {}
         self._keys: list[int] = []
         self._thresholds: Thresholds | None = None  # only for jobs that ask for more than plain units
-        self._ranks = cluster.ranks
+        self._ranks = cluster.ranks  # those that it knows of
 
     def copy(self, ranks: BitMap | None = None) -> "FreeIndex":
         """A scratch view, of `ranks` alone if they are given."""
         view = FreeIndex(self.cluster, self.idle if ranks is None else self.idle & ranks, self.drains)
-        view.held_pooled = self.held_pooled.copy()
+        view.held_pooled, view._ranks = self.held_pooled.copy(), self._ranks if ranks is None else ranks
         if ranks is not None and not self.open <= ranks:
             for rank in self.open & ranks:
                 view._refile(rank, None, self.partial[rank])
@@ -246,8 +246,12 @@ class FreeIndex:
         )
 
     def same_as(self, other: "FreeIndex") -> bool:
-        fields = ("idle", "open", "partial", "partial_cores", "partial_gpus", "held_pooled")
-        return all(getattr(self, name) == getattr(other, name) for name in fields)
+        """A view of some nodes follows only the pools that serve no others."""
+        fields = ("idle", "open", "partial", "partial_cores", "partial_gpus")
+        differing = {pool for (pool, _, _), _ in self.held_pooled.items() ^ other.held_pooled.items()}
+        return all(getattr(self, name) == getattr(other, name) for name in fields) and not any(
+            self.cluster.pools.nodes_of.get(pool, NO_RANKS) <= self._ranks for pool in differing
+        )
 
     def held(self) -> Amounts:
         """All that is held, on nodes that are up or not."""
