@@ -75,8 +75,8 @@ def random_want(rng):
 
 def random_site(rng, **settings):
     nodes = [
-        node(rng.randint(2, 3), rng.randint(0, 2), counts={"nic": rng.randint(1, 3)}, memory=4096)
-        for _ in range(3)
+        node(rng.randint(2, 3), rng.randint(rank == 0, 2), counts={"nic": rng.randint(1, 3)}, memory=4096)
+        for rank in range(3)
     ]
     chassis = [([0, 1], drives(rng.randint(1, 3), prefix="a")), ([2], drives(rng.randint(1, 2), prefix="b"))]
     return Site(inventory(*nodes, chassis=chassis, counts={"solver": 3}), **settings)
