@@ -92,11 +92,11 @@ class FluxConversation(Conversation):
         if response.aux != errno.ENOSYS:
             self._requests.check_queue = self._check_queue
 
-    def _check_queue(self, name: str, alloc: Message) -> None:
+    def _check_queue(self, name: str, request: Message) -> None:
         if refusal := queue_refusal(self._site.configuration, name):
             if self._asked_at <= self._now <= self._asked_at + _FRESH:
                 raise Refused(refusal)
-            self.ask_for_configuration(then=alloc)  # the queue may be new
+            self.ask_for_configuration(then=request)  # the queue may be new
             raise Postpone
 
     def _heard_housekeeping(self, response: Message) -> None:

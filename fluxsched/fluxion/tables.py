@@ -92,5 +92,5 @@ def queue_refusal(config: Mapping[str, Any], name: str) -> str:
     if name in queues or not (name or queues):
         return ""
     if name:
-        return f"queue {name} does not exist any more, so the request is unsatisfiable"
+        return f"queue {name} does not exist, so the request is unsatisfiable"
     return "queues were set up after this job was submitted without one, so the request is unsatisfiable"

@@ -141,7 +141,10 @@ class ExpirationResponse(_Payload):
 
 
 class FeasibilityRequest(_Payload):
+    """With `userid`, that user's team and limits count too."""
+
     jobspec: Raw
+    userid: int | None = None
 
 
 class ResourceStatusResponse(_Payload):

@@ -159,13 +159,16 @@ class Requests:
         self.answer(message, message.reply(clamped))
 
     def _feasibility(self, message: Message, now: float) -> None:
-        ask = parse_jobspec(_read_feasibility(message.payload).jobspec)
+        wish = _read_feasibility(message.payload)
+        ask = parse_jobspec(wish.jobspec)
+        if self.check_queue and ask.queue:
+            self.check_queue(ask.queue, message)
         try:
-            refusal = status.refusal(self._core, ask)
+            refusal = status.refusal(self._core, ask, wish.userid)
         except Exception as fault:
             refusal = _blame_jobspec(fault)
         if refusal:  # scripts look for the words of Flux's own schedulers
-            why = refusal.removeprefix("unsatisfiable request: ").removeprefix("unsatisfiable: ")
+            why = refusal.removeprefix("unsatisfiable: ")
             self.answer(message, message.refuse(errno.EOVERFLOW, f"Unsatisfiable request: {why}"))
         else:
             self.answer(message, message.reply())

@@ -8,7 +8,7 @@ from fluxsched.core import JobState, status
 from fluxsched.fluxion.conversation import FluxConversation
 from fluxsched.fluxion.site import FILE_NAME, Site
 from fluxsched.formats.errors import FluxschedError
-from tests.protocol.scripted import DENY, GRANT, GUEST, Talk, cores, nodes, ranks_of, resource_set
+from tests.protocol.scripted import DENY, GRANT, GUEST, Talk, cores, jobspec, nodes, ranks_of, resource_set
 
 ONE_GPU = cores(1) | {"with": [{"type": "core", "count": 1}, {"type": "gpu", "count": 1}]}
 
@@ -108,6 +108,9 @@ def test_a_new_queue_is_learnt_from_its_first_job_and_a_removed_one_is_refused(t
     flux.settle()
     assert [job.verdict for job in jobs] == [GRANT, DENY, GRANT, DENY]
     assert jobs[1].note.startswith("queue gone") and len(flux.requests("config.get")) == 1
+    flux.config, flux.now = {"queues": {"newer": {}}}, flux.now + 1
+    assert not flux.call("feasibility.check", {"jobspec": jobspec(cores(1), queue="newer")}).aux
+    assert "newer" in flux.site.configuration["queues"]
 
 
 def test_private_mode_keeps_the_other_job_out_of_a_preemptions_note(tmp_path):
