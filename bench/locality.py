@@ -12,9 +12,8 @@ import msgspec
 
 from bench.matching import ask_for, settle
 from bench.workloads import CORES, GPUS, NUMA, RACK, Wish, churn, inventory, racked_machine
-from fluxsched.core.engine.core import Core
+from fluxsched.core import Core, Settings
 from fluxsched.core.model.events import Free, Submit
-from fluxsched.core.model.settings import Settings
 from fluxsched.formats.resource_set import Entry, RLite, read_entries
 
 _NODES = 1024
@@ -27,7 +26,7 @@ def _ours(steps: Steps) -> dict[int, list[Entry]]:
         core.apply(Free(job) if wish is None else Submit(job, ask_for(wish)), 0.0)
         settle(core)
         if wish:
-            placed[job] = core.cluster.entries(core.state.running[job].placement)
+            placed[job] = core.cluster.entries(core.running[job].placement)
     return placed
 
 

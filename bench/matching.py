@@ -9,10 +9,8 @@ from collections.abc import Callable
 from functools import cache
 
 from bench.workloads import Wish, churn, flat_machine, inventory, racked_machine, whole_nodes
-from fluxsched.core.engine.core import Core
-from fluxsched.core.model.decisions import Decision, Evict, Grant
-from fluxsched.core.model.events import Free, Inventory, Submit
-from fluxsched.core.model.settings import Settings
+from fluxsched.core import Core, Decision, Evict, Grant, Inventory, Settings
+from fluxsched.core.model.events import Free, Submit
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.request import Ask
 
@@ -43,7 +41,7 @@ def rate(machine: Inventory, nodes: int, jobs: int) -> float:
     steps = churn(random.Random(1), nodes, warm_up + jobs)
     events = [Free(job) if wish is None else Submit(job, ask_for(wish)) for job, wish in steps]
     core = Core(Settings(), machine)
-    running, granted, began = core.state.running, 0, 0.0
+    running, granted, began = core.running, 0, 0.0
     for count, event in enumerate(events, 1):
         if count % _BATCH == 0 or (type(event) is Free and event.id not in running):
             granted += _grants(settle(core))

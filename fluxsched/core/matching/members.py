@@ -45,7 +45,7 @@ def split(cluster: Cluster, need: Need, merged: Placement, members: int) -> list
     units: list[tuple[int, NodeShare]] = []
     for rank in merged.ranks:
         node_type, left = cluster.type_of[rank], cluster.share(merged, rank)
-        while (cut := node_type.cut(left, need.unit, 1))[1]:
+        while (left.cores or not need.unit.plain) and (cut := node_type.cut(left, need.unit, 1))[1]:
             units.append((rank, cut[0]))
             left = subtract(left, cut[0])
     if need.count == 1:

@@ -1,6 +1,7 @@
 """Places one need by best fit. It finds a placement whenever there is one, and leaves the view alone."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 from pyroaring import BitMap
@@ -37,8 +38,24 @@ def place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
             if len(ready) >= need.count
             else None
         )
-    with view.without_drained(allowed):
-        return _place(need, view, allowed)
+    useful, room = BitMap(), 0
+    for rank, units in _room_on_impaired(need, view, allowed):
+        useful.add(rank)
+        if (room := room + units) >= need.count:
+            break
+    if not useful:
+        return None
+    with view.without_drained(useful):
+        return _place(need, view, (allowed - view.drains.ranks) | useful)
+
+
+def _room_on_impaired(need: Need, view: FreeIndex, allowed: BitMap) -> Iterator[tuple[int, int]]:
+    """The nodes with a drained device that hold some units, each with how many."""
+    impaired = allowed & view.drains.ranks
+    begun = () if need.whole else view.holding(need.unit, 1, impaired)
+    for rank in chain(begun, impaired & view.idle):
+        if units := view.room(rank, need.unit, 1 if need.whole else need.per_node):
+            yield rank, units
 
 
 def minds_drains(need: Need, view: FreeIndex, allowed: BitMap) -> bool:
@@ -76,9 +93,10 @@ def capacity(need: Need, view: FreeIndex, allowed: BitMap) -> int:
     cluster, unit = view.cluster, need.unit
     total = 0
     if view.drains.shares and minds_drains(need, view, allowed):
-        impaired, allowed = allowed & view.drains.ranks, allowed - view.drains.ranks
-        impaired = impaired & view.idle if need.whole else impaired & view.idle | impaired & view.open
-        total = sum(view.room(rank, unit, 1 if need.whole else need.per_node) for rank in impaired)
+        for _, units in _room_on_impaired(need, view, allowed):
+            if (total := total + units) >= need.count:
+                return need.count
+        allowed = allowed - view.drains.ranks
     if need.whole:
         return min(need.count, total + view.idle.intersection_cardinality(allowed))
     idle = view.idle & allowed if len(cluster.node_types) > 1 else None

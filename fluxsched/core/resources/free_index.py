@@ -194,8 +194,7 @@ class FreeIndex:
     @contextmanager
     def without_drained(self, allowed: BitMap) -> Iterator[None]:
         """For a while, the drained devices of these nodes are not free."""
-        drained = self.drains.ranks & allowed
-        taken = self.hide(self.drains.on(drained & self.idle | drained & self.open), allowed)
+        taken = self.hide(self.drains.on(allowed), allowed)
         try:
             yield
         finally:
