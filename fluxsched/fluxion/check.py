@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,13 +11,13 @@ from msgspec import Struct, field
 from fluxsched.core import Core, Decision, Deny, Evict, Hibernate, Inventory, Refused, Stop, events, union
 from fluxsched.fluxion import survey, tables
 from fluxsched.fluxion.broker import Broker
-from fluxsched.fluxion.inherited_marks import read_marks
+from fluxsched.fluxion.inherited_marks import read_held, read_marks
 from fluxsched.fluxion.site import Marked
 from fluxsched.fluxion.survey import ActiveJob
 from fluxsched.fluxion.takeover import Takeover
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.jobspec import parse_jobspec
-from fluxsched.formats.request import Ask
+from fluxsched.formats.request import Ask, walk
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.formats.scheduling import SchedulingKey, read_scheduling
 from fluxsched.formats.topology import Topology
@@ -24,6 +25,7 @@ from fluxsched.protocol.acquire import Describe
 from fluxsched.protocol.hello import restoration
 from fluxsched.protocol.payloads import HelloResponse
 
+_IN_R_LITE = ("slot", "node", "core", "gpu")
 _SETTLING = 1.0  # seconds on the trial's clock, in which it decides all that it can
 
 
@@ -66,14 +68,22 @@ async def check_switch(
     topology = describe(resources, key.topology if key else Topology())
     inventory = Inventory.of(resources, await survey.read_up(broker) & resources.ranks, topology)
     core = Core(takeover.settings, inventory)
+    jobs = list({job.id: job async for job in survey.active_jobs(broker)}.values())
     if fluxion:
         findings.marked = marked = await read_marks(broker, resources, key, core.cluster)
         findings.kept += _describe_marks(marked)
+        for job in jobs:
+            if (
+                key
+                and job.holds_resources
+                and _asks_for_devices(job)
+                and (held := await read_held(broker, job.id, key))
+            ):
+                marked.held[job.id] = held
         for name, hosts in marked.properties.items():  # waiting jobs may require them
             core.apply(events.Update(property_add={name: union(map(core.cluster.hosts.ranks, hosts))}), now)
     trial = _Trial(core, findings, now)
-    jobs = {job.id: job async for job in survey.active_jobs(broker)}
-    trial.run(list(jobs.values()), key, configuration, await survey.stopped_queues(broker))
+    trial.run(jobs, key, configuration, await survey.stopped_queues(broker))
     return findings
 
 
@@ -86,6 +96,12 @@ def _read_key(resources: ResourceSet, findings: Findings) -> SchedulingKey | Non
     for kind, count in key.ignored.items() if key else ():
         findings.inventory.append(f"the graph's {count} of type {kind} would not be scheduled")
     return key
+
+
+def _asks_for_devices(job: ActiveJob) -> bool:
+    with suppress(FormatError):
+        return any(each.type not in _IN_R_LITE for each in walk(parse_jobspec(job.jobspec).request.resources))
+    return False
 
 
 def _describe_marks(marked: Marked) -> Iterator[str]:

@@ -60,6 +60,8 @@ class FluxConversation(Conversation):
     def _tell(self, event: Event) -> None:
         if self._marks and isinstance(event, events.Update):
             self._marks.amend(event)
+        elif isinstance(event, events.Restore) and not event.devices:
+            event.devices = self._site.kept.marked.held.get(event.id, ())
         super()._tell(event)
 
     def _carry_out(self, decisions: list[Decision]) -> None:

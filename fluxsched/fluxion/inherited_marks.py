@@ -1,6 +1,6 @@
-"""Reads the marks that a site's services have made in a Fluxion that is still loaded."""
+"""Reads what only a Fluxion that is still loaded knows: its services' marks, and the drives of its jobs."""
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 from pyroaring import BitMap
 
 from fluxsched.core import Cluster
@@ -10,6 +10,7 @@ from fluxsched.fluxion.site import Marked
 from fluxsched.fluxion.tables import RESOURCE
 from fluxsched.formats.resource_set import R, ResourceSet, read_properties
 from fluxsched.formats.scheduling import SchedulingKey
+from fluxsched.formats.topology import Device
 
 
 class _Metadata(Struct, gc=False):
@@ -34,6 +35,10 @@ class _FoundGraph(Struct):
     R: _Jgf | None = None
 
 
+class _FoundPart(Struct):
+    R: Raw
+
+
 class _FoundNodes(Struct):
     found: R | None = field(default=None, name="R")
 
@@ -55,6 +60,13 @@ async def read_marks(
         if added := (ranks & cluster.ranks) - cluster.properties.get(name, BitMap()):
             marked.properties[name] = {cluster.hosts.name(rank): True for rank in added}
     return marked
+
+
+async def read_held(broker: Broker, job: int, key: SchedulingKey) -> tuple[Device, ...]:
+    """Under `rv1_nosched` only Fluxion knows which drives it has granted."""
+    wish = {"criteria": f"jobid-alloc={job}", "format": "jgf"}
+    part = (await broker.get(_FoundPart, f"{RESOURCE}.find", wish)).R
+    return () if part == Raw(b"null") else tuple(key.devices_in(part))
 
 
 def _read_down(vertices: list[_Metadata], key: SchedulingKey | None, cluster: Cluster) -> Marked:

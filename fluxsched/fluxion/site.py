@@ -18,12 +18,13 @@ FILE_NAME = "fluxion.json"
 
 
 class Marked(Struct):
-    """What a site's services have marked in Fluxion's graph."""
+    """What is marked in Fluxion's graph, by a site's services or by Fluxion's own grants."""
 
     nodes: set[str] = field(default_factory=set)  # the paths of nodes and groups that are down
     down: set[Device] = field(default_factory=set)
     up: set[Device] = field(default_factory=set)  # although the graph says that they are down
     properties: dict[str, dict[str, bool]] = field(default_factory=dict)  # set or removed, by name and host
+    held: dict[int, tuple[Device, ...]] = field(default_factory=dict)  # by job, where its R does not say
 
 
 class Kept(Struct, frozen=True):
@@ -50,14 +51,15 @@ class Site:
         self._path, self._on_change = state_dir / FILE_NAME, on_change
         self.kept = load_kept(state_dir)
         self.configuration: dict[str, Any] = {}  # the tables that matter to a scheduler
-        self.access = Access()
+        self.access = Access(private=True)  # until Flux has said otherwise
         self.match_format: MatchFormat | Literal[""] = ""
 
     def configure(self, config: dict[str, Any]) -> None:
         """Takes Flux's whole configuration."""
         configuration = tables.in_force(config, self.kept.arguments, os.environ)
+        self.access = Access.of(configuration)
         if configuration != self.configuration:
-            self.configuration, self.access = configuration, Access.of(configuration)
+            self.configuration = configuration
             self._on_change()
 
     def keep(self, **changes: Any) -> None:

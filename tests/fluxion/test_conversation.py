@@ -35,6 +35,10 @@ def chassis_with_drives():
     return resource_set(cores="0", scheduling={"graph": {"nodes": vertices, "edges": edges}})
 
 
+def with_drives(gib):
+    return cores(1) | {"label": "both", "with": [nodes(1), {"type": "ssd", "count": gib, "exclusive": True}]}
+
+
 class Flux(Talk):
     def __init__(self, folder, inventory=None):
         super().__init__(inventory=inventory)
@@ -131,9 +135,6 @@ def test_a_job_in_housekeeping_is_ending(tmp_path):
 
 
 def test_a_drive_that_is_marked_down_is_not_granted_and_a_granted_one_is_recovered(tmp_path):
-    def with_drives(gib):
-        return cores(1) | {"with": [nodes(1), {"type": "ssd", "count": gib, "exclusive": True}]}
-
     flux = Flux(tmp_path, chassis_with_drives()).start()
     flux.mark("chassis0/ssd1", "down")
     first, second = flux.run(with_drives(150)), flux.waiting(with_drives(200))

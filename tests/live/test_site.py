@@ -9,8 +9,9 @@ import pytest
 
 from fluxsched.fluxion.broker import API_TOPIC, Refusal, open_broker
 from tests.daemon.running import command, until
-from tests.fluxion.test_conversation import chassis_with_drives
+from tests.fluxion.test_conversation import chassis_with_drives, with_drives
 from tests.live.instance import SIMPLE, Instance, needs_flux
+from tests.protocol.scripted import jobspec
 
 pytestmark = needs_flux
 
@@ -19,6 +20,7 @@ fake-resources = { nnodes = 2, cores-per-node = 4 }
 access = { allow-guest-user = true, private-mode = true }
 sched-fluxion-resource.match-policy = "lonodex"
 """
+TASKS = {"tasks": [{"command": ["true"], "slot": "task", "count": {"per_slot": 1}}]}
 STRANGER = 4242
 OWNER, GUEST, ADMIN = 1, 2, 8
 
@@ -128,6 +130,10 @@ def test_fluxions_arguments_and_marks_are_taken_over_and_outlast_kill_9(tmp_path
         if "fluxion" not in flux("module list"):
             pytest.skip("needs Fluxion")
         flux("module reload sched-fluxion-qmanager queue-policy=hybrid policy-params=reservation-depth=5")
+        (flux.folder / "job").write_text(
+            json.dumps(jobspec(with_drives(200), exec={"test": {"run_duration": "1h"}}) | TASKS)
+        )
+        assert flux.ranks(flux.started(flux("job submit job"))) == "3"  # its R does not name the drives
         for method, payload in [
             ("set_status", {"resource_path": "/cluster0/chassis0/ssd1", "status": "down"}),
             ("set_status", {"resource_path": "/cluster0/chassis1", "status": "down"}),
@@ -141,3 +147,6 @@ def test_fluxions_arguments_and_marks_are_taken_over_and_outlast_kill_9(tmp_path
         assert (stats["policy"], stats["up"]) == ("hybrid", "0-1")
         assert "chassis0/ssd1" in str(call(flux, os.getuid(), "drained"))
         assert flux.ranks(flux.run("-n1 --requires=fast")) == "1"
+        up = {"resource_path": "/cluster0/chassis1", "status": "up"}
+        ask(flux, "sched-fluxion-resource.set_status", up, os.getuid(), OWNER)
+        assert "ssd" in flux.reason(flux("job submit job"))

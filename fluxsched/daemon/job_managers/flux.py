@@ -65,7 +65,8 @@ class FluxManager(JobManager):
         self._conversation: FluxConversation | None = None
         self._logged = Takeover(Settings())
 
-    def start(self) -> None:
+    async def before_clients(self) -> None:
+        """By now every method has been added, and no client has been heard."""
         Privacy(self.daemon.server, lambda: self._site.access, self._user_of)
 
     async def connect(self) -> Link:
@@ -75,8 +76,10 @@ class FluxManager(JobManager):
                 await self._check_switch()
                 if arguments := await survey.read_arguments(broker):
                     self._site.keep(arguments=arguments)
+            config: dict[str, Any] = {}
             with suppress(Refusal):
-                self._site.configure(await broker.get(dict[str, Any], "config.get"))
+                config = await broker.get(dict[str, Any], "config.get")
+            self._site.configure(config)
         except BaseException:
             broker.close()
             raise
