@@ -12,7 +12,7 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 test: $(VENV)/installed
-	$(RUN) pytest --quiet --numprocesses 3
+	$(RUN) pytest --quiet --numprocesses 3 --dist loadgroup
 
 lint: $(VENV)/installed
 	$(RUN) ruff check .

@@ -7,7 +7,10 @@ import sys
 from bench.broker import ROOT
 from bench.plots import plot_race, plot_rates
 
-NAMES = ("race", "starting", "matching", "locality", "deep_queue", "manager", "memory", "replay")
+NAMES = (
+    "race", "starting", "graph", "kubernetes", "matching", "locality", "pack",
+    "deep_queue", "manager", "batch", "memory", "teams", "replay", "estimates",
+)  # fmt: skip
 RESULTS = ROOT / "bench/results"
 
 
@@ -23,7 +26,7 @@ def main() -> None:
         )
         figures = json.loads(done.stdout)
         (RESULTS / f"{name}.json").write_bytes(done.stdout)
-        print(name if figures else f"{name}: skipped, since flux is not on PATH")
+        print(name if figures else f"{name}: skipped, since a program or a trace that it needs is missing")
         for key, value in figures.items():
             print(f"  {key:<64}{value:>14,.{0 if abs(value) >= 1000 else 2}f}", flush=True)
         if figures and (plot := {"race": plot_race, "matching": plot_rates}.get(name)):

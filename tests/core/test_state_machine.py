@@ -8,11 +8,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core.model import events as e
 from fluxsched.core.model.decisions import Refused
-from fluxsched.core.model.settings import POLICIES, Settings
+from fluxsched.core.model.settings import POLICIES, QueueSpec, Settings
+from fluxsched.formats.constraint import Constraint
 from tests.core.brute_force import Want, fits, free_of, random_want, sizes_of
 from tests.core.world import World, machine, nodes, tree
 
@@ -134,7 +136,7 @@ def drain(world):
 
 
 def random_submission(rng, world):
-    system = {"sched": {}}
+    system = {"sched": {}, "queue": rng.choice("xy")}
     shape = rng.choice(
         ["slot=1+/core=2", nodes("1-3"), "slot/numa{x}", "slot=2/[core;memory=3]", "rack/node=2/slot/core"]
     )
@@ -195,6 +197,24 @@ def random_step(rng, world):
             random_request(rng, world, rng.choice(running) if running else None)
 
 
+def random_settings(rng):
+    queues = [
+        QueueSpec(
+            name, rng.choice([None, Constraint("ranks", (ranks,))]), rng.choice(POLICIES), rng.choice([1, 3])
+        )
+        for name, ranks in [("x", "0-2"), ("y", rng.choice(["3-4", "2-4"]))]
+    ]
+    return Settings(
+        policy=rng.choice(POLICIES),
+        plan_depth=rng.choice([2, 1000]),
+        reservation_depth=2,
+        priority_passes=rng.random() < 0.3,
+        preemption_gap=rng.choice([1, 1, 2]),
+        backfill_depth=rng.choice([0, 0, 3]),
+        queues=tuple(rng.choice([[], queues])),
+    )
+
+
 def random_request(rng, world, job):
     pick, start = rng.random(), world.now + rng.choice([0, 50, 600])
     if pick < 0.3:
@@ -205,11 +225,13 @@ def random_request(rng, world, job):
     elif pick < 0.4:
         world.tell(e.Unreserve(rng.choice("xyz")))
     elif pick < 0.45:
-        world.settings = Settings(policy=rng.choice(POLICIES), plan_depth=rng.choice([2, 1000]))
+        world.settings = random_settings(rng)
         world.tell(e.Configure(world.settings))
     elif pick < 0.65 and job:
         world.tell(e.Expire(job.id, start + 10))
         job.expiration = start + 10
+    elif pick < 0.7 and job:
+        world.tell(e.Ending(job.id))
     elif job:
         world.tell(rng.choice([e.Pause, e.Resume])(job.id))
 
@@ -221,6 +243,9 @@ def test_every_feature_at_once(policy, seed):
     topo = {"numa": [{"cores": "0-1", "gpus": "0", "memory": 4}, {"cores": "2-3", "gpus": "1", "memory": 4}]}
     inventory = unlike_nodes(levels={"rack": ["0,3", "1-2,4"]}, scheduling=tree("0-1", topo))
     world = World(inventory, policy=policy)
+    if seed % 2:
+        world.settings = replace(random_settings(rng), policy=policy)
+        world.tell(e.Configure(world.settings))
     for _ in range(150):
         random_step(rng, world)
     drain(world)

@@ -95,6 +95,22 @@ def test_a_busy_day_verifies_in_every_segment(tmp_path, monkeypatch, policy, mod
     assert len(found) > 2 and not any(each.difference or each.torn for each in found)
 
 
+def test_a_large_snapshot_is_written_in_parts_while_the_work_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorded, "LEAST_SEGMENT", 1)
+    monkeypatch.setattr(recorded, "GROWTH", 2)
+    monkeypatch.setattr(recorded, "_PART", 3)
+    trace = generate(200, seed=3)
+    trace.scale(20)
+    outcome = record(tmp_path, trace, "swift")
+    paths = segments.list_segments(tmp_path)
+    parts = [sum(value[0] == records.PART for value in values_of(path)[2:]) for path in paths]
+    assert max(parts) > 10 and not any(each.difference or each.torn for each in verdicts(tmp_path))
+    assert len(read_trace(tmp_path).jobs) == len(outcome.start)
+    largest = paths[parts.index(max(parts))]
+    largest.write_bytes(b"".join(map(records.packer().pack, values_of(largest)[:6])))
+    assert [(each.torn, each.events) for each in verdicts(largest)] == [(True, 0)]
+
+
 def test_a_refused_event_is_left_out_and_the_others_verify(tmp_path):
     core = start(tmp_path)
     for job_id in (2**64 - 1, 2, 3):
