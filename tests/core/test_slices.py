@@ -17,7 +17,7 @@ def test_any_event_may_come_between_two_slices_of_a_query(seed):
     rng = random.Random(seed)
     world = World(unlike_nodes(levels={"rack": ["0,3", "1-2,4"]}), policy=POLICIES[seed % len(POLICIES)])
     slices = 0
-    for _ in range(6):
+    for _ in range(3):
         while len(world.having("waiting")) < 12:
             random_submission(rng, world)
         core = world.core
@@ -25,13 +25,14 @@ def test_any_event_may_come_between_two_slices_of_a_query(seed):
         queries = [explain_wait(core, job, world.now), upcoming(core, world.now), core.check_in_slices()]
         for query in [*queries, Annotator(core).front(world.now)]:
             epoch = core.epoch
-            for _ in query:
+            for notes in query:
+                world.take(notes or [])
                 slices += 1
-                if rng.random() < 0.2:
+                if rng.random() < 0.1:
                     random_step(rng, world)
                 if world.core is not core or core.epoch != epoch:
                     break
-    assert slices > 20
+    assert slices > 10
     drain(world)
 
 

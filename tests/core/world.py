@@ -116,7 +116,7 @@ class World:
         self.settle()
 
     def settle(self):
-        for _ in range(10_000):
+        for _ in range(500):
             decisions = self.core.decide(self.now)
             if self.twin:
                 assert self.twin.decide(self.now) == decisions, (
@@ -257,6 +257,9 @@ class World:
         notes = [
             note for work in (annotator.front(self.now), annotator.rest()) for some in work for note in some
         ]
+        return self.take(notes)
+
+    def take(self, notes):
         for note in notes:
             job = self.jobs[note.id]
             assert job.state == "waiting"

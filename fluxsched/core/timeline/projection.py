@@ -29,15 +29,22 @@ class Projection:
         self.time = -inf
 
     def _part(self, placement: Placement) -> Placement:
-        return placement if self._ranks is None else placement.on(self._ranks)
+        """What is in no node, such as a licence, counts wherever its job runs."""
+        if self._ranks is None:
+            return placement
+        part = placement.on(self._ranks)
+        return Placement(part.whole, part.shares, 0, placement.pooled) if placement.pooled else part
+
+    def _counts(self, placement: Placement) -> bool:
+        return self._ranks is None or bool(placement.pooled) or placement.touches(self._ranks)
 
     def follow(self, allocation: Allocation, held: bool) -> None:
         if allocation.end > self.time:
             (self.view.take if held else self.view.give)(self._part(allocation.placement))
 
     def _nearest(self, indices: range, otherwise: float) -> float:
-        found, ranks = map(self._by_end.__getitem__, indices), self._ranks
-        return next((each.end for each in found if ranks is None or each.placement.touches(ranks)), otherwise)
+        found = map(self._by_end.__getitem__, indices)
+        return next((each.end for each in found if self._counts(each.placement)), otherwise)
 
     def next_end(self) -> float:
         return self._nearest(range(bisect_right(self._by_end, self.time, key=_END), len(self._by_end)), inf)
@@ -54,7 +61,7 @@ class Projection:
         steps = 1 + abs(there - here) // 16
         for allocation in self._by_end[min(here, there) : max(here, there)]:
             placement = allocation.placement
-            if self._ranks is None or placement.touches(self._ranks):
+            if self._counts(placement):
                 change(self._part(placement))
                 steps += 1 + len(placement.shares) // 2
         self.time = time
@@ -72,7 +79,10 @@ class Projections(dict[NodePool, Projection]):
         return projection
 
     def follow(self, allocation: Allocation, held: bool) -> None:
-        for pool in list(self) if len(self) <= _FEW else self._pending.pools.under(allocation.placement):
+        placement = allocation.placement
+        for pool in (
+            list(self) if len(self) <= _FEW or placement.pooled else self._pending.pools.under(placement)
+        ):
             if pool in self and pool.fronts:
                 self[pool].follow(allocation, held)
             elif pool in self:
