@@ -75,7 +75,7 @@ class Manager:
 
         An inventory that was `discovered` may lack GPUs only because their driver fails: jobs outlast that.
         """
-        self.index = self.books = index = JobIndex()
+        self.index = index = JobIndex()
         self.lookup = Lookup(index, archive)
         self.watches, self.stations, self.meetings = Watches(self.lookup), Stations(), Meetings()
         self.withholding = Withholding(index, self.watches, self.stations)

@@ -81,10 +81,6 @@ def forget_emptied(manager: Manager, before: float) -> None:
             manager.forget_if_empty((int(user), name))
 
 
-def dismiss(manager: Manager, job: StoredJob, cause: str, note: str, now: float) -> None:
-    manager.dismiss(job, cause, note, now)
-
-
 def _check_bounds(template: Template, role: str, count: int, present: int, others: int) -> None:
     if not (count or others):  # the whole gang may go
         return
