@@ -22,6 +22,7 @@ REFERENCE = {
     ("CTC-SP2", "conservative"): (16_753, 53.11, 347_906),
     ("CEA-curie", "easy"): (6369, 202.1, 254_229),
 }
+LEARNED = {"KTH-SP2": 45.8, "CTC-SP2": 20.0, "CEA-curie": 27.0}  # the best slowdowns of their learned policy
 _OTHER_LOGS = ("swf/LLNL*", "swf/NASA*", "swf/HPC2N*", "swf/lublin*", "gpu/philly*")
 
 
@@ -46,6 +47,9 @@ def _published(log: str, policy: str) -> dict[str, float]:
         measured[f"{label}.{name}_over_published_{against}"] = round(
             measured[f"{label}.{name}"] / published, 3
         )
+    if policy == "swift":
+        slowdown = measured[f"{label}.mean_bounded_slowdown"]
+        measured[f"{label}.mean_bounded_slowdown_over_published_learned"] = round(slowdown / LEARNED[log], 3)
     return measured
 
 

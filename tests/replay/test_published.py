@@ -5,7 +5,7 @@ import gzip
 
 import pytest
 
-from bench.replay import DATA, REFERENCE
+from bench.replay import DATA, LEARNED, REFERENCE
 
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="needs the logs in ../shared/data")
 
@@ -27,11 +27,10 @@ def test_backfill_is_close_to_the_published_figures(replay, policy, within):
     assert figures["mean_bounded_slowdown"] == pytest.approx(slowdown, rel=within)
 
 
-def test_swift_halves_the_slowdown_of_easy(replay):
+def test_swift_beats_the_published_learned_policy(replay):
     figures, _ = replay(KTH, "--policy", "swift")
-    _, slowdown, longest = REFERENCE["KTH-SP2", "easy"]
-    assert figures["mean_bounded_slowdown"] <= slowdown / 2
-    assert figures["max_wait"] <= 1.5 * longest
+    assert figures["mean_bounded_slowdown"] < LEARNED["KTH-SP2"]
+    assert figures["max_wait"] <= 1.5 * REFERENCE["KTH-SP2", "easy"][2]
 
 
 @pytest.mark.parametrize(

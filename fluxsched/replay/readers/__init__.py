@@ -17,7 +17,6 @@ from fluxsched.replay.readers.json_lines import read_json_lines
 from fluxsched.replay.readers.rows import headers
 from fluxsched.replay.readers.sacct import is_sacct, read_sacct
 from fluxsched.replay.readers.sacct_json import is_sacct_json, read_sacct_json
-from fluxsched.replay.readers.shadow import read_record
 from fluxsched.replay.readers.swf import is_swf, read_swf
 from fluxsched.replay.readers.table import read_table
 from fluxsched.replay.readers.values import Spelling
@@ -75,6 +74,8 @@ def _read_text(
     head = text.split("\n")
     lines = _lines(text, stream)
     if is_record(text):
+        from fluxsched.replay.readers.shadow import read_record  # slow to import
+
         return read_record(lines, machine is None)
     json = _JSON.search(text)
     above = text.count("\n", 0, json.start()) if json else len(head)

@@ -39,8 +39,9 @@ def read_swf(lines: Iterable[str], own_machine: bool) -> Trace:
         nonlocal largest
         submit, run, limit, size, user, group = row
         request = request_for(size, 0, 0) if own_machine else request_for(0, size, 0)
-        trace.add(job_name(name), submit, run, limit, request, user, team="" if group == "-1" else group)
-        largest = max(largest, size)
+        trace.add(job_name(name), submit, run, limit, request, user, team=group)
+        if size > largest:
+            largest = size
 
     for line, text in enumerate(lines, 1):
         fields = text.split()
@@ -63,7 +64,7 @@ def read_swf(lines: Iterable[str], own_machine: bool) -> Trace:
             except ValueError:
                 submit, run, limit = (spelling.number(fields[place]) for place in (1, 3, 8))
                 given, asked, status = (spelling.count(fields[place]) for place in (4, 7, 10))
-            group = intern(fields[12]) if len(fields) > 12 else "-1"
+            group = intern(fields[12]) if len(fields) > 12 and fields[12] != "-1" else ""
             row = (submit, run, limit, asked if asked > 0 else given, fields[11], group)
             if status in _PARTS:
                 parts[fields[0]] = _joined(parts[fields[0]], row) if fields[0] in parts else row
