@@ -86,6 +86,21 @@ def test_a_share_of_a_core_never_spans_two_and_millicores_do():
     assert pod.held == {(0, "core", 0): 400, (0, "core", 1): 300}
 
 
+@pytest.mark.parametrize("shape", ["slot/[core;memory=1]", "slot/[core;gpu]", "slot/core"])
+def test_a_job_with_no_millicores_takes_no_core_also_after_a_restart(shape):
+    site = Site(inventory(node(2, 1, memory=4096)))
+    job = site.run(shape, sched={"millicores": 0})
+    site.restart()
+    assert job.lite[0][1] == "0" and site.run("slot/core", sched={"millicores": 1999})
+
+
+def test_a_note_of_a_later_release_does_not_stop_a_restart():
+    site = Site(inventory(node(2, 1)))
+    site.notes[f"memory/{share(site, 0.5).id}"] = {"version": 3}
+    site.restart()
+    assert [share(site, 0.5).state for _ in range(2)] == ["running", "waiting"]
+
+
 def pod(site, millicores, shape="node/slot/[core;pods]"):
     return site.submit(shape, sched={"millicores": millicores})
 

@@ -47,9 +47,9 @@ def least_wasteful(
         free = view.free(rank)
         if begun := tuple(part for part in free.gpu_parts if chosen >> part[0] & 1):
             free = replace(free, gpus=free.gpus & chosen, gpu_parts=begun)
-        elif free.gpu_parts:
+        elif unit.shares_gpus:
             free = replace(free, gpu_parts=())
-        share, fitted = type_of[rank].cut(free, unit, units, local=units * unit.gpus > 1)
+        share, fitted = type_of[rank].cut(free, unit, units, local=True)
         if fitted == units:
             return rank, share
     return None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from itertools import combinations
+from itertools import combinations, islice
 
 from msgspec.structs import replace
 from pyroaring import BitMap
@@ -27,6 +27,7 @@ from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.resources.topology_level import TopologyLevel
 
 _MOST_GROUPS = 16
+_MOST_DRAWS = 4096
 
 
 class Misfit(Enum):
@@ -172,9 +173,11 @@ def _with_pooled(
     draws: list[tuple[int, Wanted, int | None]] = []
     for (at, need), placement in zip(sited, found, strict=True):
         parts[at].append(placement)
+        if need.drawers > _MOST_DRAWS:
+            return None
         if need.drawn:
-            ranks = [rank for rank, units in units_on(need, placement, view.cluster) for _ in range(units)]
-            draws += [(at, need.drawn, rank) for rank in ranks[: need.drawers]]
+            ranks = (rank for rank, units in units_on(need, placement, view.cluster) for _ in range(units))
+            draws += [(at, need.drawn, rank) for rank in islice(ranks, need.drawers)]
     for at, each in enumerate(needs):
         inner = each.needs * each.count if isinstance(each, GroupedNeed) else [each]
         draws += [(at, need.wanted, None) for need in inner if isinstance(need, CountNeed)]

@@ -26,7 +26,7 @@ def mergeable(shape: JobShape) -> Need | None:
     Shares cannot: one need never takes two of one GPU or core, and two members may.
     """
     need = shape.only
-    if need is None or need.spread:
+    if need is None or need.spread or (need.count > 1 and not (need.unit.plain or need.whole)):
         return None
     unit = need.unit
     return None if unit.structured or unit.alone or unit.core_share or unit.shares_gpus else need

@@ -5,7 +5,7 @@ Most of it follows from the job's request, so a note is stored only where that w
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -27,7 +27,7 @@ from fluxsched.formats.topology import Device
 class _Note(Struct):
     """Version 1 was a list of ranks with their memory, and is still written where that says all."""
 
-    version: int
+    version: Literal[2]
     shares: list[tuple[int, NodeShare]]  # the job's other nodes are whole
     pooled: Pooled
 
@@ -35,15 +35,10 @@ class _Note(Struct):
 def note_for(shape: JobShape, placement: Placement) -> Any:
     """Plain data for `recover`, or None where the job's R and request tell all."""
     cluster, size, shares = shape.cluster, shape.size, placement.shares
-    plain = not (size.counts or size.shared_millicores or size.shared_milligpus or cluster.node_stocks)
-    if plain and not size.memory and not (size.whole and shares):
-        return None
-    if (
-        plain
-        and all(not (share.core_parts or share.gpu_parts) for share in shares.values())
-        and not _is_whole(shape)
-    ):
-        if all(share.memory == _memory_for(shape, share.cores) for share in shares.values()):
+    if shape.plain and not cluster.node_stocks and not (shares and _is_whole(shape)):
+        if not size.memory or all(
+            share.memory == _memory_for(shape, share.cores) for share in shares.values()
+        ):
             return None
         return [[rank, share.memory] for rank, share in shares.items()]
     if placement.pooled == _licences(shape):
@@ -65,8 +60,11 @@ def recover(
     cluster = view.cluster
     ranks = union(entry.ranks for entry in entries) & cluster.ranks
     named = cluster.placement(entries)
-    if isinstance(note, dict):
-        noted = msgspec.convert(note, _Note)
+    try:
+        noted = msgspec.convert(note, _Note | list[tuple[int, int]] | None)
+    except msgspec.ValidationError:  # from a later release; the request still tells most
+        noted = None
+    if isinstance(noted, _Note):
         shares = {rank: share for rank, share in noted.shares if rank in ranks}
         others = named.on(ranks - BitMap(shares))
         return Placement(others.whole, others.shares | shares, 0, noted.pooled if ranks else ())
@@ -76,7 +74,7 @@ def recover(
     if unpinned or not any(entry.cores or entry.gpus for entry in entries):
         placement = _anew(view, shape, ranks)
     else:
-        placement = _inferred(shape, named, dict(note) if note else None)
+        placement = _inferred(shape, named, dict(noted) if noted else None)
     placement = _with_devices(cluster, placement, devices)
     return (
         replace(placement, pooled=add_tallies(placement.pooled, _licences(shape))) if placement else placement

@@ -14,6 +14,7 @@ from fluxsched.core.matching.need import (
     CountNeed,
     Need,
     Size,
+    leaves,
     level_named,
     pooled_of,
     resolve,
@@ -138,6 +139,7 @@ class JobShape(Shape):
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
         self.within: TopologyLevel | None = None
+        self.plain = True  # it asks only for whole cores and GPUs, and memory
         self._gpu_filter: GpuFilter = ()
         self._near = BitMap(scope.near) if scope.near else None
         self.resolve()
@@ -161,6 +163,7 @@ class JobShape(Shape):
         self.only = first if alone and isinstance(first, Need) and not first.drawn else None
         self.eligible = first.eligible if self.only else union(need.eligible for need in self.needs)
         self.size = size_of(self.needs)
+        self.plain = not self.size.counts and all(need.unit.plain for need, _ in leaves(self.needs))
         self.unit_count = self._unit_count(self.only) if self.only and not self.ranges else UNCOUNTED
         self.refusal = ""
         if self.never_fits(cluster.present):
@@ -229,7 +232,7 @@ class JobShape(Shape):
             return fit
         counts = [count.min for count in self.ranges]
         limit = len(allowed) * max(self.cluster.most_cores, self.cluster.most_gpus)
-        if self.size.counts:
+        if self.size.counts and not any(count.listed for count in self.ranges):  # a list is spelled out
             limit = max([limit, *self.cluster.capacity().counts.values()])
         for at, count in enumerate(self.ranges):
 

@@ -7,7 +7,14 @@ from pyroaring import BitMap
 from fluxsched.core.model.amounts import Amounts, Totals
 from fluxsched.core.model.events import Inventory
 from fluxsched.core.model.parts import Unit
-from fluxsched.core.model.placement import NO_RANKS, NO_SHARE, NOTHING, NodeShare, Placement, Pooled
+from fluxsched.core.model.placement import (
+    NO_RANKS,
+    NO_SHARE,
+    NOTHING,
+    NodeShare,
+    Placement,
+    Pooled,
+)
 from fluxsched.core.model.unit_count import WHOLE_NODE
 from fluxsched.core.resources import arithmetic
 from fluxsched.core.resources.arithmetic import add_tallies, combine_tallies, thousandths
