@@ -19,7 +19,7 @@ from fluxsched.kubernetes.pods import Group, Pod, Stage
 from fluxsched.kubernetes.reporter import Reporter
 from fluxsched.kubernetes.writer import Writer
 
-_AT_ONCE = 16
+_AT_ONCE = 32
 _TRIES = 3  # after errors of the server's own
 _RETRY_DELAY = 0.5
 _WATCH_LAG = 5.0  # seconds for the watch to show why a binding met a conflict

@@ -21,6 +21,7 @@ from fluxsched.kubernetes.writer import Writer
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16.0  # seconds between two conditions of one pod
 _RETRY_DELAY = 1.0
+_LULL = 0.1  # seconds without a binding; until then their events would slow the rest down
 _MOST_EVENTS = 1000
 _LONGEST_MESSAGE = 1000
 _ESTIMATE_STEP = 60  # seconds; a finer estimate would change too often
@@ -38,7 +39,7 @@ class Reporter:
         self._notices: deque[dict[str, Any]] = deque(maxlen=_MOST_EVENTS)
         self._bindings: deque[tuple[Pod, str]] = deque(maxlen=_MOST_EVENTS)
         self._stirred = asyncio.Event()
-        self._next_at = 0.0
+        self._next_at = self._bound_at = 0.0
         self._warned: set[int] = set()  # HTTP statuses
 
     def explain(self, pod: Pod) -> None:
@@ -59,6 +60,7 @@ class Reporter:
 
     def bound(self, pod: Pod, node: str) -> None:
         self._bindings.append((pod, node))
+        self._bound_at = time.monotonic()
         self._stirred.set()
 
     def evicted(self, pod: Pod, reason: str, note: str) -> None:
@@ -82,6 +84,8 @@ class Reporter:
                 await self._write_event(self._notices.popleft())
             elif self._pods:
                 await self._write_condition(self._pods.popleft())
+            elif self._bindings and time.monotonic() < self._bound_at + _LULL:
+                await asyncio.sleep(_LULL)
             elif self._bindings:
                 pod, node = self._bindings.popleft()
                 await self._write_event(self._event(pod, "Normal", "Scheduled", f"bound {pod.key} to {node}"))
