@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -137,14 +137,15 @@ class Client:
         body: bytes | None,
         content_type: str,
         seconds: float,
-        before_each_try: Callable[[], None],
+        before_each_try: Callable[[], Awaitable[None]] | None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a successful response. It waits out a 429, and answers a 401 with fresh credentials."""
         if time.monotonic() - self._loaded_at > _CREDENTIALS_SECONDS:
             await self._renew_credentials(rejected=False)
         renewed = False
         while True:
-            before_each_try()
+            if before_each_try:
+                await before_each_try()
             known = self._configuration
             headers = {"Accept": JSON, "Content-Type": content_type, "User-Agent": "fluxsched"}
             if token := known.api_key.get("BearerToken"):
@@ -184,7 +185,7 @@ class Client:
         body: object = None,
         content_type: str = JSON,
         query: Mapping[str, str] = {},
-        before_each_try: Callable[[], None] = lambda: None,
+        before_each_try: Callable[[], Awaitable[None]] | None = None,
     ) -> bytes:
         """Raises ApiFault."""
         data = None if body is None else msgspec.json.encode(body)
@@ -198,7 +199,7 @@ class Client:
         self, path: str, query: Mapping[str, str], seconds: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The chunks of a long reply, as they come. Raises ApiFault."""
-        async with self._exchange("GET", path, query, None, JSON, seconds, lambda: None) as response:
+        async with self._exchange("GET", path, query, None, JSON, seconds, None) as response:
             yield response.content.iter_any()
 
 

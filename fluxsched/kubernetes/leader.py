@@ -37,6 +37,7 @@ class Leader:
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{settings.lease_namespace}/leases"
         self._lease: dict[str, Any] | None = None  # as last seen
         self._seen_at = self._safe_until = -inf
+        self._renewed = asyncio.Event()
 
     @property
     def holder(self) -> str:
@@ -46,10 +47,11 @@ class Leader:
     def _spec(self) -> dict[str, Any]:
         return (self._lease or {}).get("spec") or {}
 
-    def check(self) -> None:
-        """Call before each write."""
-        if time.monotonic() >= self._safe_until:
-            raise NotLeading("the Lease could not be renewed in time")
+    async def until_safe(self) -> None:
+        """Await this before each write. It waits while the Lease may have passed to another replica."""
+        while time.monotonic() >= self._safe_until:
+            self._renewed.clear()
+            await self._renewed.wait()
 
     async def acquire(self) -> None:
         """Raises FluxschedError if the first contact shows a wrong address or account."""
@@ -71,15 +73,16 @@ class Leader:
             await asyncio.sleep(self._seconds / _TRIES_IN_A_LEASE)
 
     async def hold(self) -> None:
-        """Renews the Lease until that fails, and then raises NotLeading."""
+        """Raises NotLeading once another replica has had the Lease. A lapse that none has used ends nothing."""
         while True:
             await asyncio.sleep(self._seconds / _TRIES_IN_A_LEASE)
-            self.check()
             with suppress(ApiFault, TimeoutError):
-                async with asyncio.timeout((self._safe_until - time.monotonic()) / 2):
-                    if not await self._try() and self.holder != self._identity:
+                async with asyncio.timeout(self._seconds / 3):
+                    began, exists = time.monotonic(), await self._read()
+                    if self.holder != self._identity:
                         self._safe_until = -inf
                         raise NotLeading(f"{self.holder or 'another replica'} has taken the Lease")
+                    await self._renew(self._spec, exists, began)
 
     async def release(self) -> None:
         """So that another replica need not wait."""
@@ -92,23 +95,25 @@ class Leader:
                         await self._write(self._spec | {"holderIdentity": ""})
 
     async def _try(self) -> bool:
-        began, now = time.monotonic(), timestamp(time.time(), "microseconds")
-        exists = await self._read()
+        began, exists = time.monotonic(), await self._read()
         spec = self._spec
         if self.holder != self._identity:
             expiry = self._seen_at + (spec.get("leaseDurationSeconds") or 0)
             if self.holder and time.monotonic() < expiry:
                 return False
-            transitions = spec.get("leaseTransitions", -1) + 1
-            spec = {"holderIdentity": self._identity, "acquireTime": now, "leaseTransitions": transitions}
-        try:
-            await self._write(spec | {"leaseDurationSeconds": self._seconds, "renewTime": now}, exists)
-        except ApiFault as fault:
-            if fault.status == 409:
-                return False
-            raise
-        self._safe_until = began + _SAFE_PART * self._seconds
+            spec = {
+                "holderIdentity": self._identity,
+                "acquireTime": timestamp(time.time(), "microseconds"),
+                "leaseTransitions": spec.get("leaseTransitions", -1) + 1,
+            }
+        await self._renew(spec, exists, began)
         return True
+
+    async def _renew(self, spec: dict[str, Any], exists: bool, began: float) -> None:
+        now = timestamp(time.time(), "microseconds")
+        await self._write(spec | {"leaseDurationSeconds": self._seconds, "renewTime": now}, exists)
+        self._safe_until = began + _SAFE_PART * self._seconds
+        self._renewed.set()
 
     async def _read(self) -> bool:
         """A deleted Lease is remembered, since its holder may not have noticed yet."""

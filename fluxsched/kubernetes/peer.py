@@ -45,6 +45,8 @@ class Peer(ManagerSide):
         super().__init__()
         self._picture, self._wishes, self._listener = picture, wishes, listener
         self._acquire: Message | None = None
+        self._hello: Message | None = None
+        self._unlisted: list[Pod] = []
         self._victims: dict[str, list[Pod]] = {}  # by the scheduler's note
         self._services = {
             "resource.acquire": self._on_acquire,
@@ -68,11 +70,23 @@ class Peer(ManagerSide):
         self._outbox.append(message.reply(self._picture.inventory.first()))
 
     def _on_hello(self, message: Message, now: float) -> None:
-        nodes = self._picture.nodes
-        placed = [pod for name in nodes.named for pod in nodes.pods_on(name)]
-        holders = [self._describe(pod, self._note_held(pod), now) for pod in placed]
+        self._hello = message
+        self._unlisted = [pod for pod in self._picture.pods.values() if pod.node]
+
+    def greet_some(self) -> bool:
+        """Answers hello a part at a time, so that the Lease is renewed meanwhile. Returns whether it did."""
+        hello, named, now = self._hello, self._picture.nodes.named, time.time()
+        if hello is None:
+            return False
+        some, self._unlisted[-_PODS_A_TURN:] = self._unlisted[-_PODS_A_TURN:], []
+        holders = [self._describe(pod, self._note_held(pod), now) for pod in some if pod.node in named]
         self._send_inventory()
-        self._greet(message, holders)
+        if self._unlisted:
+            self._outbox += map(hello.reply, holders)
+        else:
+            self._greet(hello, holders)
+            self._hello = None
+        return True
 
     def _on_ready(self, message: Message, now: float) -> None:
         self.ready = True

@@ -78,6 +78,7 @@ class Term:
             self._hang_up()
 
     async def _until_current(self) -> None:
+        await self._leader.until_safe()
         while stale := [watch for watch in self._vital if not watch.current.is_set()]:
             await stale[0].current.wait()
 
@@ -93,6 +94,9 @@ class Term:
             picture.stirred.clear()
             if self.peer.ready:
                 self._catch_up()
+            elif self.peer.greet_some():
+                self._send()
+                picture.stirred.set()
             await asyncio.sleep(0)
 
     def _catch_up(self) -> None:

@@ -15,8 +15,8 @@ class Writer:
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def send(self, method: str, path: str, body: object, content_type: str = JSON) -> None:
-        """Raises ApiFault, or NotLeading."""
-        await self._client.request(method, path, body, content_type, before_each_try=self._leader.check)
+        """Raises ApiFault."""
+        await self._client.request(method, path, body, content_type, before_each_try=self._leader.until_safe)
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
         """If it raises, the term ends."""

@@ -98,7 +98,9 @@ async def test_429_is_waited_out_unless_a_budget_says_so(script):
     tries = []
     script.add({}, status=429, **{"Retry-After": "0"})
     script.add({})
-    await script.client.request("POST", "/things", {}, before_each_try=lambda: tries.append(1))
+    await script.client.request(
+        "POST", "/things", {}, before_each_try=lambda: asyncio.sleep(0, tries.append(1))
+    )
     assert len(tries) == 2
     script.add({"details": {"causes": [{"reason": "DisruptionBudget"}]}}, status=429)
     with pytest.raises(ApiFault) as refusal:
