@@ -114,7 +114,7 @@ def memory(nodes: int, pods: int) -> dict[str, float]:
         daemon = plane.fluxsched(plane.kubeconfig)
         until(lambda: "scheduling" in daemon.said(), daemon.said, 300)
         took = time.monotonic() - began
-        assert f"pods={pods}" in daemon.said(), daemon.said()
+        assert f'"pods": {pods},' in daemon.said(), daemon.said()
         events = "/api/v1/namespaces/default/events?limit=200"
         until(lambda: time.sleep(1) or len(plane.call("GET", events)["items"]) == 200, daemon.said, 300)
         status = Path(f"/proc/{daemon.process.pid}/status").read_text()

@@ -73,7 +73,7 @@ class Leader:
             await asyncio.sleep(self._seconds / _TRIES_IN_A_LEASE)
 
     async def hold(self) -> None:
-        """Raises NotLeading once another replica has had the Lease. A lapse that none has used ends nothing."""
+        """Raises NotLeading once another replica has had the Lease. A mere lapse ends nothing."""
         while True:
             await asyncio.sleep(self._seconds / _TRIES_IN_A_LEASE)
             with suppress(ApiFault, TimeoutError):

@@ -64,3 +64,12 @@ def bare_space(plane):
         plane.shared_daemon.stop(15)
     with Space(plane) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def priority_classes(plane):
+    values = {"spot": {"value": -10}, "high": {"value": 1000}}
+    values["patient"] = {"value": 2000, "preemptionPolicy": "Never"}
+    for name, fields in values.items():
+        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+        plane.create(kind | {"metadata": {"name": name}} | fields)

@@ -3,14 +3,7 @@ import pytest
 from tests.kubernetes.plane import container, until
 from tests.kubernetes.space import GPU
 
-
-@pytest.fixture(scope="module", autouse=True)
-def classes(plane):
-    values = {"spot": {"value": -10}, "high": {"value": 1000}}
-    values["patient"] = {"value": 2000, "preemptionPolicy": "Never"}
-    for name, fields in values.items():
-        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-        plane.create(kind | {"metadata": {"name": name}} | fields)
+pytestmark = pytest.mark.usefixtures("priority_classes")
 
 
 def set_budget(space, allowed):
