@@ -15,6 +15,8 @@ from fluxsched.protocol.link import Link
 
 _LONGEST_SLEEP = 1.0  # the core's times are the wall clock's, which can jump
 _FLUSH_DELAY = 0.02
+_LONG_TURN = 0.01
+_ROUNDS_FOR_CLIENTS = 8  # of the loop after a long turn: a request takes several to be read and answered
 _BACKLOG = 2048
 _STANDING_EVERY = 3.0
 _CHECK_EVERY = 10.0
@@ -43,7 +45,7 @@ class Session:
         self._alarm, self._unflushed = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.Handle | None = None
         self._timer_at = inf
-        self._flushed_epoch = 0
+        self._flushed_epoch, self._last_turn = 0, 0.0
         self._fault: Exception | None = None
 
     async def run(self) -> None:
@@ -93,6 +95,8 @@ class Session:
 
     async def _keep_time(self) -> None:
         while await self._alarm.wait():
+            for _ in range(_ROUNDS_FOR_CLIENTS if self._last_turn > _LONG_TURN else 0):
+                await asyncio.sleep(0)
             self._alarm.clear()
             asked, self._timer_at = self._timer_at == -inf, inf
             if asked or self._conversation.wake_at <= time.time():
@@ -114,8 +118,9 @@ class Session:
             self._annotating.notice()
         elif conversation.ready and conversation.core:
             self._begin(conversation.core)
+        self._last_turn = time.perf_counter() - began
         for listener in self._on_turn:
-            listener(time.perf_counter() - began)
+            listener(self._last_turn)
 
     async def _keep_flushing(self) -> None:
         while await self._unflushed.wait():
