@@ -21,10 +21,8 @@ class Holds:
 
     def submit(self, job_id: int, ask: Ask, queued: float, now: float) -> None:
         job = self._jobs[job_id - 1]
-        event = events.Submit(job_id, ask, job.user, job.priority, queued)
-        if job_id in self._priorities:
-            event.priority = self._priorities[job_id]
-        if (self._stopped or not event.priority) and self._is_held(job_id):
+        event = events.Submit(job_id, ask, job.user, self._priorities.get(job_id, job.priority), queued)
+        if self._is_held(job_id):
             self._withheld[job_id] = event
         else:
             self._core.apply(event, now)

@@ -51,6 +51,10 @@ class Simulator:
     ) -> None:
         """Placements are kept only for the runs that touch `window`. A job starts `delay` after its grant."""
         self._delay = delay
+        self._has_shares = any(
+            each.gpu_share or each.gpu_memory or each.core_share or each.millicores is not None
+            for each in {job.ask.request for job in trace.jobs}
+        )
         self.core = Core(settings, inventory)
         self._trace, self._jobs, self._window = trace, trace.jobs, window
         self._outcome = Outcome(trace)
@@ -79,11 +83,12 @@ class Simulator:
         changes = self._trace.events[::-1]
         leaving = [(job.leaves, job_id) for job_id, job in enumerate(jobs, 1) if job.leaves is not None]
         leaving.sort(reverse=True)
-        submit = self._holds.submit
         submitted = freed = 0
         now = -math.inf
         while True:
-            soonest = min(arrivals[submitted], core.wake_at)
+            soonest = arrivals[submitted]
+            if core.wake_at < soonest:
+                soonest = core.wake_at
             if leaving and leaving[-1][0] < soonest:
                 soonest = leaving[-1][0]
             if frees and frees[0][0] < soonest:
@@ -111,11 +116,13 @@ class Simulator:
                 submitted += 1
                 if job.after and id(job.after) in self._unended:
                     self._next_runs[id(job.after)] = submitted
+                elif self._trace.recorded:  # only a shadow sees holds
+                    self._holds.submit(submitted, job.ask, job.queued or job.submit, now)
                 else:
-                    submit(submitted, job.ask, job.submit if job.queued is None else job.queued, now)
+                    core.apply(events.Submit(submitted, job.ask, job.user, job.priority, job.submit), now)
             while leaving and leaving[-1][0] <= now:
                 self._leave(leaving.pop()[1], now)
-            while self._carry_out(core.decide(now), now):
+            while (decisions := core.decide(now)) and self._carry_out(decisions, now):
                 pass
             if watch and core.wake_at > now:
                 watch(now)
@@ -151,10 +158,10 @@ class Simulator:
             run = self._jobs[index].run
         totals = self.core.cluster.totals(grant.placement)
         outcome.nodes[index], outcome.cores[index], outcome.gpus[index] = totals
-        request = self._jobs[index].ask.request
-        if request.gpu_share or request.gpu_memory or request.core_share or request.millicores is not None:
+        if self._has_shares:
             amounts = self.core.cluster.amounts(grant.placement)
-            outcome.shares[index] = amounts.millicores / 1000, amounts.milligpus / 1000
+            if (exact := (amounts.millicores / 1000, amounts.milligpus / 1000)) != totals[1:]:
+                outcome.shares[index] = exact
         self._holders[grant.id] = _Holder(grant, now, now + run)
         heappush(self._frees, (now + run, grant.id))
 
@@ -178,7 +185,7 @@ class Simulator:
             self._requeued[job_id] = holder.since, holder.left
             remaining = job.ask.duration and max(job.ask.duration - job.run + holder.left, 1.0)
             ask = replace(job.ask, duration=remaining)
-            self._holds.submit(job_id, ask, job.submit if job.queued is None else job.queued, now)
+            self._holds.submit(job_id, ask, job.queued or job.submit, now)
         elif self._unended:
             self._ended(job_id, now)
 
@@ -202,8 +209,8 @@ class Simulator:
 
     def _account(self, index: int, holder: _Holder, now: float) -> None:
         """Book the time since the job last changed state. A paused job has lent its cores."""
-        outcome, seconds = self._outcome, max(now - holder.since, 0.0)
-        if self._jobs[index].leaves is not None:
+        outcome, seconds = self._outcome, now - holder.since
+        if seconds < 0 or self._jobs[index].leaves is not None:
             return
         if holder.left:
             cores, gpus = outcome.held(index)
