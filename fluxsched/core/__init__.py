@@ -4,10 +4,10 @@ This is its only door. `Core.apply` and `Core.decide` change it; everything else
 docs/architecture.md gives the theory and the layers.
 """
 
-from fluxsched.core.accounts.directory import Directory
+from fluxsched.core.accounts.directory import NOBODY, Directory
 from fluxsched.core.engine.core import Core
 from fluxsched.core.engine.records import Running, Snapshot, Waiting
-from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs.job import HoldingChange, PendingJob, RunningJob
 from fluxsched.core.model import decisions, events, teams
 from fluxsched.core.model.amounts import Amounts, StockUse, Totals
 from fluxsched.core.model.decisions import (
@@ -30,7 +30,7 @@ from fluxsched.core.model.settings import POLICIES, PolicyName, QueueSpec, Setti
 from fluxsched.core.model.slices import Slices, finish
 from fluxsched.core.model.teams import AccountSettings, Limits, Team
 from fluxsched.core.policies.prediction import StartPredictor
-from fluxsched.core.queries import status
+from fluxsched.core.queries import status, team_status
 from fluxsched.core.queries.annotations import Annotation, Annotator
 from fluxsched.core.queries.plan import Upcoming, next_to_end, upcoming
 from fluxsched.core.queries.why import Explanation, explain_wait
@@ -41,6 +41,7 @@ from fluxsched.core.timeline.calendar import Reservation
 
 __all__ = [
     "LEAVING",
+    "NOBODY",
     "POLICIES",
     "STOPPED",
     "AccountSettings",
@@ -59,6 +60,7 @@ __all__ = [
     "Explanation",
     "Grant",
     "Hibernate",
+    "HoldingChange",
     "InvariantError",
     "Inventory",
     "JobState",
@@ -94,6 +96,7 @@ __all__ = [
     "load_order",
     "next_to_end",
     "status",
+    "team_status",
     "teams",
     "union",
     "upcoming",

@@ -29,9 +29,11 @@ class Account:
         "padding",
         "parent",
         "quotas",
+        "running",
         "share",
         "since",
         "team",
+        "waiting",
         "weight",
     )
 
@@ -52,6 +54,7 @@ class Account:
         self.team: Account = parent.team if parent and key[0] == "user" else self
         self.padding: tuple[float, ...] = ()  # makes the ranks of all leaves equally long
         self.millicores = self.milligpus = 0
+        self.running = self.waiting = 0  # jobs; only a team counts them, and only its own
         self.average = 0.0  # of what it has held, in weighted cores, with older times counting less
         self.since = 0.0
         self.share = 0.0  # lower goes first; it changes only together with the order of the waiting jobs
@@ -78,16 +81,12 @@ class Account:
                 always |= not gauge.divided
         return (always, if_borrowing) if if_borrowing else WITHIN
 
-    def standing(self, demand: Footprint, firm: bool) -> int | None:
-        """0 within quota, or else at how many levels of the tree the job would borrow. None: it is barred."""
+    def standing(self, demand: Footprint) -> int:
+        """0 within quota, or else at how many levels of the tree the job would borrow."""
         standing = 0
         for account in self.chain:
-            if (step := account.step(demand, firm)) is None:
-                return None
-            standing += step[standing > 0]
+            for gauge in account.gauges:
+                if not gauge.hard and (standing or not gauge.divided) and gauge.exceeded_by(demand):
+                    standing += 1
+                    break
         return standing
-
-    def barrier(self, footprint: Footprint, firm: bool) -> Gauge | None:
-        """A gauge that bars the job. Limits and caps come first, since no kind of job gets past them."""
-        barring = [gauge for gauge in self.on_chain if gauge.bars(footprint, firm)]
-        return max(barring, key=lambda gauge: gauge.hard, default=None)

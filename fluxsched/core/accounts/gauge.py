@@ -1,13 +1,10 @@
 """What is held of one resource, against one quota, limit or cap."""
 
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import Any
 
 from fluxsched.core.accounts.footprint import Footprint
 from fluxsched.core.model.teams import NODES
-
-if TYPE_CHECKING:
-    from fluxsched.core.accounts.account import Account
 
 
 class Bound(Enum):
@@ -79,13 +76,17 @@ class Gauge:
         self.divided = divided  # the teams below have quotas of the same resource
         self.hard = bound in (Bound.LIMIT, Bound.CAP)
         self.held, self.firm = (NodeTally() if resource == NODES else Tally(resource) for _ in range(2))
-        self.accounts: list[Account] = []  # those that it bounds
+        self.accounts: list[Any] = []  # the Accounts that it bounds
 
     def add(self, footprint: Footprint, firm: bool, sign: int) -> None:
         """A firm job is one that cannot be preempted."""
         self.held.add(footprint, sign)
         if firm:
             self.firm.add(footprint, sign)
+
+    @property
+    def overdrawn(self) -> bool:
+        return self.held.amount > self.most
 
     def tally_for(self, firm: bool) -> Tally | None:
         """What a job must fit beside. A team's preemptible jobs never keep its firm ones from its quota."""

@@ -30,18 +30,35 @@ def _side(account: Account, other: Account) -> list[list[Gauge]]:
     ]
 
 
+def owns_any(account: Account, demand: Footprint) -> bool:
+    """Whether a job may be an owner against some other team."""
+    for each in account.chain:
+        used = [gauge for gauge in each.quotas if gauge.resource in demand.amounts]
+        if any(gauge.bound is Bound.QUOTA for gauge in used) and not any(g.exceeded_by(demand) for g in used):
+            return True
+    return False
+
+
+def nearest_quotas(holding: Holding) -> list[Gauge]:
+    """Unless one of these is overdrawn, a job is not borrowed work, whoever asks."""
+    for each in holding.payer.account.chain:
+        if used := [gauge for gauge in each.quotas if gauge.resource in holding.footprint.amounts]:
+            return used
+    return []
+
+
 class Claim:
     """One search for victims. It keeps count of what those chosen so far, and those going anyway, held."""
 
-    def __init__(
-        self, account: Account, demand: Footprint, priority: int, going: Iterable[Holding] = ()
-    ) -> None:
+    def __init__(self, account: Account, demand: Footprint, highest: float, partly: bool) -> None:
+        """`highest` is the highest priority that gives way to the job's.
+
+        With `partly`, it is enough that some of what a victim holds is borrowed.
+        """
         self.account = account
-        self._demand = demand
-        self._priority = priority
+        self._demand, self._highest, self._partly = demand, highest, partly
         self._sides: dict[Account, tuple[Right, list[list[Gauge]]]] = {}  # by the victim's team
         self._left: dict[Gauge, Tally] = {}
-        self.count(going, -1)
 
     def _against(self, team: Account) -> tuple[Right, list[list[Gauge]]]:
         if team not in self._sides:
@@ -67,37 +84,37 @@ class Claim:
     def count(self, holdings: Iterable[Holding], sign: int) -> None:
         """-1 for jobs that are to go, and 1 for those that are spared after all."""
         for holding in holdings:
-            for gauge in holding.account.on_chain:
+            for gauge in holding.payer.account.on_chain:
                 if gauge not in self._left:
                     self._left[gauge] = gauge.held.copy()
                 self._left[gauge].add(holding.footprint, sign)
 
-    def may_preempt(self, holdings: Sequence[Holding], priority: int, partly: bool = False) -> bool:
-        """For jobs that go together. With `partly`, it is enough that some of what they hold is borrowed."""
-        team = holdings[0].account.team
-        lower = priority < self._priority
+    def may_preempt(self, holdings: Sequence[Holding], priority: int) -> bool:
+        """For jobs that go together, and are not counted yet."""
+        team = holdings[0].payer.account.team
+        lower = priority <= self._highest
         if team is self.account.team:
             return lower
         right, side = self._against(team)
         if right is Right.BORROWER or not (lower or right is Right.OWNER):
             return False
-        if self._is_borrowed(holdings, side, partly):
+        if self._is_borrowed(holdings, side):
             return True
         return lower and not any(gauge.bound is Bound.QUOTA for quotas in side for gauge in quotas)
 
-    def _is_borrowed(self, holdings: Sequence[Holding], side: list[list[Gauge]], partly: bool) -> bool:
+    def _is_borrowed(self, holdings: Sequence[Holding], side: list[list[Gauge]]) -> bool:
         """Whether each team on their side that has a say could do without them, and still have its quota."""
         borrowed = False
         for quotas in side:
             used = [gauge for gauge in quotas if any(gauge.resource in h.footprint.amounts for h in holdings)]
-            if used and not any(self._can_spare(gauge, holdings, partly) for gauge in used):
+            if used and not any(self._can_spare(gauge, holdings) for gauge in used):
                 return False
             borrowed |= bool(used)
         return borrowed
 
-    def _can_spare(self, gauge: Gauge, holdings: Sequence[Holding], partly: bool) -> bool:
+    def _can_spare(self, gauge: Gauge, holdings: Sequence[Holding]) -> bool:
         left = self.left(gauge)
-        if partly or left.amount <= gauge.most:
+        if self._partly or left.amount <= gauge.most:
             return left.amount > gauge.most
         left = left.copy()
         for holding in holdings:

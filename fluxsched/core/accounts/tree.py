@@ -1,15 +1,20 @@
 """Makes the accounts and their gauges, each when it is first needed."""
 
+from collections.abc import Callable
+
 from fluxsched.core.accounts.account import Account, AccountKey
 from fluxsched.core.accounts.directory import NO_TEAM, Directory
 from fluxsched.core.accounts.gauge import Bound, Gauge
 
 ANYBODY = -1
 
+Past = Callable[[AccountKey], tuple[float, float]]
+"""An account's average, and the time up to which it goes."""
+
 
 class AccountTree:
-    def __init__(self, directory: Directory, capacity: dict[str, int]) -> None:
-        self._directory = directory
+    def __init__(self, directory: Directory, capacity: dict[str, int], past: Past) -> None:
+        self._directory, self._past = directory, past
         self._capacity = capacity
         settings = directory.settings
         self._by_user = bool(settings.fair_share or settings.caps or settings.user_caps)
@@ -20,8 +25,12 @@ class AccountTree:
         self._caps: dict[int, list[Gauge]] = {}
         self._leaves: dict[tuple[str, int], Account] = {}
 
+    def all(self) -> list[Account]:
+        return [*self.accounts.values(), *self._groups.values()]
+
     def _add(self, key: AccountKey, parent: Account, weight: float, gauges: list[Gauge]) -> Account:
         account = self.accounts[key] = Account(key, parent, weight, gauges)
+        account.average, account.since = self._past(key)
         return account
 
     def leaf(self, team: str, user: int) -> Account:
@@ -71,7 +80,9 @@ class AccountTree:
         whole = self._directory.quotas[parent] if parent else self._capacity
         return max(0, whole.get(resource, 0) - self._directory.divided[parent][resource])
 
-    def resize(self, capacity: dict[str, int]) -> None:
+    def resize(self, capacity: dict[str, int]) -> list[Gauge]:
+        """Returns the gauges that may have changed."""
         self._capacity = capacity
         for (parent, resource), gauge in self.spare.items():
             gauge.most = self._left(parent, resource)
+        return list(self.spare.values())

@@ -53,8 +53,8 @@ def waits_for(gauge: Gauge) -> str:
     return f"it would go over {_bound(gauge)}{'' if gauge.hard else ', and is not preemptible'}"
 
 
-def in_figures(gauge: Gauge, demand: Footprint) -> str:
-    """Such as `waits for quota: vision holds 4 of its 4 GPUs, and it needs 1`."""
+def in_figures(gauge: Gauge, demand: Footprint, alone: bool = True) -> str:
+    """Such as `it waits for quota: vision holds 4 of its 4 GPUs, and it needs 1`."""
     resource, most = gauge.resource, amount_of(gauge.resource, gauge.most)
     held = figure(resource, gauge.held.amount)
     if gauge.bound is Bound.QUOTA:
@@ -63,7 +63,9 @@ def in_figures(gauge: Gauge, demand: Footprint) -> str:
         text = f"jobs without a quota hold {held} of {_bound(gauge)}"
     else:
         text = f"{gauge.team or 'its user'} holds {held} of the {gauge.bound.value} of {most}"
-    if not gauge.hard and gauge.firm.amount != gauge.held.amount:
+    if alone:
+        text = f"it waits for {f'a {gauge.bound.value}' if gauge.hard else 'quota'}: {text}"
+    if alone and not gauge.hard and gauge.firm.amount != gauge.held.amount:
         text += f", {figure(resource, gauge.firm.amount)} in jobs that cannot be preempted"
     needed = demand.amounts.get(resource)
     return f"{text}, and it needs {figure(resource, needed)}" if needed else text

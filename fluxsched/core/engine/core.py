@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from fluxsched.core.accounts.ledger import Ledger
 from fluxsched.core.engine import snapshot as snapshots
 from fluxsched.core.engine.invariants import check_caches, check_invariants
 from fluxsched.core.engine.lifecycle import Lifecycle
@@ -14,11 +15,12 @@ from fluxsched.core.engine.rechecks import Rechecks
 from fluxsched.core.engine.records import Snapshot, Waiting
 from fluxsched.core.engine.reservations import Reservations
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs import accounting
+from fluxsched.core.jobs.job import HoldingChange, PendingJob, RunningJob
 from fluxsched.core.jobs.job_table import WaitingJobs
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
-from fluxsched.core.matching.search import Budget
+from fluxsched.core.matching.search import UNBOUNDED, Budget
 from fluxsched.core.matching.shape import Shapes
 from fluxsched.core.model import events
 from fluxsched.core.model.decisions import Decision, Refused
@@ -71,6 +73,15 @@ class Core:
         """Whether it has caught up with the last change of the machine or the settings, and told all."""
         return not (self._rechecks.stale or self._rechecks.unfiled or self.undelivered)
 
+    def take_holding_changes(self) -> list[HoldingChange]:
+        """Those since the last call. It keeps none until the first call, and no decision depends on them."""
+        changes, self.state.holding_log = self.state.holding_log or [], []
+        return changes
+
+    @property
+    def has_holding_changes(self) -> bool:
+        return bool(self.state.holding_log)
+
     def job(self, job_id: int) -> PendingJob | RunningJob | None:
         return self.running.get(job_id) or self.waiting.get(job_id)
 
@@ -94,7 +105,7 @@ class Core:
             self.version += 1
         if now < self._hold_until <= now + _RECOVERY_WAIT:
             wake_at = self._hold_until
-        elif rechecks.stale or not state.planner.catch_up(now, budget):
+        elif rechecks.stale or state.pending.retired or not state.planner.catch_up(now, budget):
             wake_at = now
         elif self.gangs.all or self.preemption.active:
             wake_at = self._decide_in_full(budget)
@@ -170,11 +181,19 @@ class Core:
         state, old, new = self.state, self.state.settings, event.settings
         try:
             queues = Queues(new, state.queues.policies)
+            if new.accounts != old.accounts and (
+                ledger := accounting.open_ledger(new.accounts, self.cluster)
+            ):
+                accounting.check_counts(ledger)
         except FluxschedError as fault:
             raise Refused(str(fault)) from None
         if new == old:
             return
+        if new.accounts != old.accounts and state.pending.retired:
+            self._rechecks.refile_jobs(Budget(UNBOUNDED))
         unbuilt = snapshots.take_apart(self._lifecycle)
+        if new.accounts != old.accounts:
+            self._change_accounts(ledger)
         rerank = queues.ordering != state.queues.ordering
         if queues.filing != state.queues.filing or queues.policies.keys() != state.queues.policies.keys():
             unbuilt.planned_starts = []
@@ -186,6 +205,22 @@ class Core:
         for job in unbuilt.parked if rerank else ():
             state.rank(job)
         self._rebuild(unbuilt)
+
+    def _change_accounts(self, ledger: Ledger | None) -> None:
+        state = self.state
+        if ledger:
+            for job in self.running.values():
+                accounting.charge(ledger, job, state.now)
+            ledger.load(state.ledger.save(state.now) if state.ledger else ())
+        state.ledger = ledger
+        state.pending.retire(ledger)
+        self._rechecks.stale.clear()
+        self._rechecks.refile()
+
+    def _past_usage(self, event: events.PastUsage) -> None:
+        if shared := self.state.pending.shared:
+            shared.ledger.recall(event.averages, self.state.now)
+            shared.renew()
 
     def _rebuild(self, unbuilt: snapshots.Unbuilt) -> None:
         self._rechecks.prune()
@@ -244,4 +279,5 @@ _HANDLERS: dict[type, Callable[[Core, Any], None]] = {
     events.Resume: lambda core, event: core.preemption.pauses.resume_by_hand(event.id),
     events.Signalled: lambda core, event: core.preemption.pauses.signalled(event),
     events.Configure: Core._configure,
+    events.PastUsage: Core._past_usage,
 }

@@ -1,5 +1,7 @@
 """What must be true of the state between any two events."""
 
+from fluxsched.core.accounts.directory import NOBODY
+from fluxsched.core.engine.account_checks import check_accounts
 from fluxsched.core.engine.lifecycle import Lifecycle
 from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
@@ -22,7 +24,7 @@ def check_invariants(lifecycle: Lifecycle) -> Slices[None]:
     state, gangs, jobs = lifecycle.state, lifecycle.gangs, lifecycle.state.jobs
     timeline, epoch = state.timeline.copy(), state.epoch
     _require(len(timeline.by_end) == len(timeline.allocations), "the list of ends is off")
-    classes = state.pending.classes.values()
+    classes = [*state.pending.classes.values(), *state.pending.retired.values()]
     _require(sum(each.size for each in classes) == state.pending.size, "the queue's size is off")
     in_loans = {job for borrower, loans in state.loans.items() for job in (borrower, *loans)}
     _require(in_loans <= jobs.running.keys(), "a loan has outlived its job")
@@ -60,12 +62,17 @@ def _check_running(state: SchedulerState, job: RunningJob) -> None:
         held is own or not (minus(held, own) or minus(own, held)),
         f"job {job.id} is not booked for what it holds",
     )
+    counted = not state.ledger or job.user == NOBODY or job.owner in state.ledger.holdings
+    _require(counted, f"job {job.id} counts for no account")
 
 
 def _check_waiting(lifecycle: Lifecycle, job: PendingJob) -> None:
     state, gang = lifecycle.state, lifecycle.gangs.of(job)
     placed = (
-        (job.state is QUEUED and job.shape in state.pending.classes)
+        (
+            job.state is QUEUED
+            and any(job.shape in each for each in (state.pending.classes, state.pending.retired))
+        )
         or (job.state is NOMINATED and job.id in lifecycle.preemption.nominations)
         or (job.state is PARKED and gang and job.id in gang.waiting)
     )
@@ -75,6 +82,8 @@ def _check_waiting(lifecycle: Lifecycle, job: PendingJob) -> None:
 def check_caches(state: SchedulerState) -> None:
     """Compares each cache with a fresh result. It is for tests, and for a state with no stale class."""
     timeline, pools = state.timeline, state.pending.pools
+    if state.pending.shared:
+        check_accounts(state, state.pending.shared, _require)
     for pool, projection in state.planner.backfill.projections.items():
         (fresh := Projection(timeline, pool.ranks)).move(projection.time)
         _require(fresh.view.same_as(projection.view), "a projection is stale")

@@ -7,6 +7,7 @@ from pyroaring import BitMap
 
 from fluxsched.core.gangs.gang import GangEntry
 from fluxsched.core.gangs.gangs import Gangs
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.holdings import Holdings
 from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
@@ -35,11 +36,16 @@ class Lifecycle:
         if (state.queues.named or shape.refusal) and (refusal := self._refusal(ask, shape)):
             state.outbox.append(Deny(event.id, refusal))
             return
+        if (ledger := state.ledger) and (refusal := accounting.refusal(ledger, ask, event.user, shape)):
+            state.outbox.append(Deny(event.id, refusal))
+            return
         queue = state.queues[ask.queue]
         job = PendingJob(
             event.id, PARKED, event.priority, event.submitted, queue.duration(ask), shape, ask.preempts,
             ask=ask, user=event.user,
         )  # fmt: skip
+        if ledger:
+            job.payer = ledger.payer_of(ask, event.user)
         if queue.order:
             state.rank(job)
         state.cluster.demand.observe(shape.needs)
@@ -54,7 +60,9 @@ class Lifecycle:
         """For a job that has waited before, and is parked. The machine or the settings may since deny it."""
         state = self.state
         state.refresh(job)
-        if refusal := self._refusal(job.ask, job.shape):
+        state.assign(job)
+        outsider = state.ledger.directory.refusal(job.ask, job.user) if state.ledger else ""
+        if refusal := self._refusal(job.ask, job.shape) or outsider:
             state.deny(job, refusal)
         else:
             self.gangs.join(job) if job.ask.gang else state.pending.add(job)
@@ -157,7 +165,7 @@ class Lifecycle:
         self.preemption.requeue(ranks)
         for owner, gang in self.gangs.floors.open_gangs.items():
             if state.timeline.held_by(owner).touches(ranks):
-                state.timeline.rebook(owner, 0, NOTHING)
+                self.gangs.floors.rebook(gang, 0, NOTHING)
                 self.gangs.mark(gang)
         self.enroll(self.holdings.restore(event, {}))
 

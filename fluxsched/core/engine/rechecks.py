@@ -6,6 +6,7 @@ from copy import copy
 from pyroaring import BitMap
 
 from fluxsched.core.engine.lifecycle import Lifecycle
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.job import PendingJob
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.matching.shape import Shape
@@ -37,6 +38,10 @@ class Rechecks:
         self.prune()
         self.stale = dict.fromkeys(state.pending.classes.values(), True)
         self._lifecycle.gangs.reshape()
+        if ledger := state.ledger:
+            ledger.machine_changed()
+            for job in state.jobs.running.values() if ledger.models else ():
+                accounting.charge(ledger, job, state.now)
 
     def refile(self, rerank: bool = False) -> None:
         """Jobs may now have other shapes, limits or ranks. They start meanwhile, as they did before."""
@@ -68,11 +73,11 @@ class Rechecks:
             job_class, resolve = self.stale.popitem()
             self._recheck(job_class, resolve)
             budget.steps -= _RECHECK_STEPS
-            while (refusal := state.hopeless(job_class.shape)) and job_class.first:
+            while (refusal := state.hopeless(job_class.shape)) and job_class.size:
                 if budget.steps <= 0:
                     self.stale[job_class] = False
                     return
-                job = job_class.first.entry
+                job = next(job_class.entries())
                 assert isinstance(job, PendingJob)
                 self._lifecycle.leave(job)
                 state.deny(job, refusal)
@@ -93,6 +98,7 @@ class Rechecks:
         same = job.shape is state.shape(ask, job.user) and job.duration == state.queues[ask.queue].duration(
             ask
         )
+        same &= (job.payer and job.payer.ledger) is state.ledger
         if same and not self._rerank and not state.queues.refusal(ask):
             return
         state.pending.remove(job)

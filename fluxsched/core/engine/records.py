@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 from pyroaring import BitMap
 
+from fluxsched.core.accounts.ledger import SavedAccount
 from fluxsched.core.model.allocation import FLOOR, JOB, NOMINATION, Owner
 from fluxsched.core.model.events import Inventory, Restore
 from fluxsched.core.model.parts import Unit
@@ -111,6 +112,7 @@ class Snapshot(Struct):
     demand: Any = None  # what packing has learned
     recalled: bool = False
     awaits_property: bool = False
+    accounts: list[SavedAccount] = field(default_factory=list)
 
 
 def holder_of(owner: Owner) -> int:

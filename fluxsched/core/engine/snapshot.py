@@ -15,6 +15,7 @@ from fluxsched.core.engine import records
 from fluxsched.core.engine.lifecycle import Lifecycle
 from fluxsched.core.engine.records import GangState, Plan, Snapshot, Waiting, holder_of, owner_of
 from fluxsched.core.gangs.gang import GangEntry
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import UNBOUNDED, Budget
@@ -72,6 +73,9 @@ def take_apart(lifecycle: Lifecycle) -> Unbuilt:
         [_plan(each.entry, each.fit, each.since, each.victims) for each in nominations.values()],
     )  # fmt: skip
     state.planner.close()
+    if ledger := state.ledger:
+        for nomination in nominations.values():
+            ledger.release(nomination.owner, state.now)
     nominations.clear()
     for entry in nominees:
         entry.move(PARKED)
@@ -123,6 +127,8 @@ def rebuild(lifecycle: Lifecycle, unbuilt: Unbuilt) -> None:
         for plan in unbuilt.planned_starts
         if (entry := entry_of(plan))
     )
+    if state.pending.shared:
+        state.pending.shared.renew()
     preemption.reset()
 
 
@@ -175,8 +181,9 @@ def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Wai
         lessons=(lifecycle.holdings.observed, lifecycle.holdings.saved),
         demand=state.cluster.demand.state(),
         awaits_property=state.awaits_property,
+        accounts=state.ledger.save() if state.ledger else [],
     )
-    return snapshot, map(_waiting, chain([job.key() for job in unbuilt.parked], state.pending.freeze()))
+    return snapshot, map(_waiting, chain([job.own_key() for job in unbuilt.parked], state.pending.freeze()))
 
 
 def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
@@ -191,6 +198,11 @@ def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
     for reservation in snapshot.reservations:
         state.timeline.calendar.add(reservation)
     _load_running(lifecycle, snapshot)
+    if ledger := state.ledger:
+        ledger.machine_changed()
+        for running in jobs.running.values():
+            accounting.charge(ledger, running, state.now)
+        ledger.load(snapshot.accounts)
     unbuilt = Unbuilt([], snapshot.gangs, snapshot.bookings, snapshot.claims)
     nominees = {plan.entry for plan in snapshot.claims}
     for each in snapshot.waiting:
@@ -198,7 +210,7 @@ def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
         job = PendingJob(
             each.id, PARKED, each.priority, each.submitted, state.queues[ask.queue].duration(ask),
             state.shape(ask, each.user), ask.preempts, each.tier, each.rank, each.overdue_at,
-            ask=ask, user=each.user,
+            ledger.payer_of(ask, each.user) if ledger else None, ask=ask, user=each.user,
         )  # fmt: skip
         jobs.waiting.add(job)
         unbuilt.parked.append(job) if ask.gang or job.id in nominees else state.pending.add(job)

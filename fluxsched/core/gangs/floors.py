@@ -8,6 +8,7 @@ from typing import Any
 from pyroaring import BitMap
 
 from fluxsched.core.gangs.gang import Gang, GangKey
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.job import PendingJob
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Misfit, match
@@ -35,11 +36,28 @@ class Floors:
     def enter(self, gang: Gang, until: float, owner: Owner) -> None:
         gang.floor_until, gang.floor_owner = until, owner
         self.open_gangs[owner] = gang
+        self._count(gang)
+
+    def _count(self, gang: Gang) -> None:
+        """The room counts for the gang's account as if its members held it."""
+        state = self._state
+        if (ledger := state.ledger) and (member := next(iter(gang.running.values()), None)):
+            payer = ledger.payer_of(member.ask, member.user)
+            accounting.keep(ledger, gang.floor_owner, payer, self.kept(gang), state.now)
+
+    def rebook(self, gang: Gang, end: float, room: Placement) -> None:
+        self._state.timeline.rebook(gang.floor_owner, end, room)
+        self._count(gang)
+
+    def _within_bounds(self, job: PendingJob, placement: Placement, room: Placement) -> bool:
+        beyond = self._state.cluster.minus(placement, room)
+        return not (job.payer and beyond and job.payer.barrier(job.payer.ledger.footprint(beyond)))
 
     def open(self, gang: Gang, room: Placement, end: float) -> None:
         state = self._state
         self.enter(gang, state.now + (gang.terms.timeout or inf), Owner(FLOOR, min(gang.running)))
         state.timeline.hold(gang.floor_owner, end, room)
+        self._count(gang)
         state.outbox.remember(_note(gang.key), {"until": gang.terms.timeout and gang.floor_until})
 
     def recall(self, gang: Gang, notes: dict[str, Any]) -> None:
@@ -55,6 +73,8 @@ class Floors:
 
     def discard(self, gang: GangKey, owner: Owner) -> None:
         self._state.timeline.rebook(owner, 0, NOTHING)
+        if ledger := self._state.ledger:
+            ledger.release(owner, self._state.now)
         self._state.outbox.forget(_note(gang))
 
     def _find(
@@ -85,14 +105,15 @@ class Floors:
         end = allocation.end if allocation else min(gang.floor_until, FOREVER) + longest
         wanted = floor_amounts(floor)
         held = cluster.amounts(cluster.join(job.placement for job in gang.running.values()))
-        for job in sorted(gang.single.values(), key=PendingJob.key):
+        for job in sorted(gang.single.values(), key=PendingJob.own_key):
             if not wanted.lacking(held):
                 break
             if job.shape.refusal or not _could_be_part(job.shape.size.amounts, wanted):
                 continue  # larger than all that the gang waited for, so it waits its own turn
             room = self.kept(gang)
-            if placement := self._find(room, state.allowed_now(job), partial(_fit, job)):
-                state.timeline.rebook(gang.floor_owner, end, cluster.minus(room, placement))
+            placement = self._find(room, state.allowed_now(job), partial(_fit, job))
+            if placement and self._within_bounds(job, placement, room):
+                self.rebook(gang, end, cluster.minus(room, placement))
                 start(job, placement)
                 held += cluster.amounts(placement)
         matching = union(state.shape(ask).matching for ask in {ask.request: ask for ask in asks}.values())
@@ -110,7 +131,7 @@ class Floors:
         allowed = state.timeline.calendar.allow(cluster.up, state.now, end, gang.key[0])
         kept = self.kept(gang)
         if (found := self._find(kept, allowed, refill)) and found != kept:
-            state.timeline.rebook(gang.floor_owner, end, found)
+            self.rebook(gang, end, found)
 
 
 def _could_be_part(own: Amounts, wanted: Amounts) -> bool:

@@ -133,7 +133,7 @@ class Gang:
                 least.get(role, 0) + missing + most,
             )
         ]
-        return sorted(beyond, key=PendingJob.key)[missing : missing + most]
+        return sorted(beyond, key=PendingJob.own_key)[missing : missing + most]
 
     def suffices(self, members: list[RunningJob]) -> bool:
         return self._meets_minimum(Counter(each.ask.role for each in members if each.ask))

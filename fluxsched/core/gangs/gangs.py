@@ -15,6 +15,7 @@ from pyroaring import FrozenBitMap
 
 from fluxsched.core.gangs.floors import Floors
 from fluxsched.core.gangs.gang import Gang, GangEntry, GangKey
+from fluxsched.core.gangs.gang_payer import pay_together
 from fluxsched.core.gangs.gang_shape import GangShape
 from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
@@ -222,7 +223,7 @@ class Gangs:
         state, terms = self._state, gang.terms
         taken: Counter[tuple[str, JobShape]] = Counter()
         members = []
-        for job in sorted(gang.waiting.values(), key=PendingJob.key):
+        for job in sorted(gang.waiting.values(), key=PendingJob.own_key):
             job.shape = shape = state.shape(job.ask, job.user)
             if not shape.refusal and taken[job.ask.role, shape] < terms.min:  # more could never be needed
                 taken[job.ask.role, shape] += 1
@@ -231,6 +232,12 @@ class Gangs:
         if state.hopeless(gang_shape):
             self._deny(gang, gang.waiting.values(), f"of {terms.min} members {gang_shape.refusal}")
             return
+        payer = None
+        if state.ledger:
+            payer, gang_shape, refusal = pay_together(state.ledger, gang_shape, members)
+            if refusal:
+                self._deny(gang, gang.waiting.values(), f"can never run: {refusal}")
+                return
         jobs = gang_shape.members
         duration = max(job.duration for job in jobs) + ((terms.timeout or FOREVER) if terms.floor else 0)
         gang.entry = GangEntry(
@@ -243,6 +250,7 @@ class Gangs:
             preempts=all(job.preempts for job in jobs),
             rank=max(job.rank for job in jobs),
             overdue_at=min(job.overdue_at for job in jobs),
+            payer=payer,
             gang=gang.key,
             terms=terms,
             members=jobs,

@@ -3,12 +3,14 @@
 from math import inf
 from typing import Any
 
+from fluxsched.core.accounts.ledger import Payer
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.job import PendingJob, RunningJob, public_fields
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.recovery import note_for, recover
 from fluxsched.core.matching.shape import JobShape
 from fluxsched.core.model.allocation import FOREVER, JOB, Owner
-from fluxsched.core.model.changes import Moved
+from fluxsched.core.model.changes import Change, Moved
 from fluxsched.core.model.decisions import Grant
 from fluxsched.core.model.events import Restore
 from fluxsched.core.model.job_state import ENDING, RUNNING
@@ -22,6 +24,19 @@ class Holdings:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self.observed = self.saved = 0  # ends that a policy has learned from; and as of its last note
+        state.changes.subscribe(self.on_change, Moved)
+
+    def on_change(self, change: Change) -> None:
+        state = self._state
+        if state.ledger and type(change) is Moved and (job := state.jobs.running.get(change.job)):
+            accounting.charge(state.ledger, job, state.now)
+
+    def _count(self, job: RunningJob, payer: Payer | None = None) -> None:
+        state = self._state
+        if state.ledger:
+            accounting.charge(state.ledger, job, state.now, payer)
+        if state.holding_log is not None:
+            state.holding_log.append((state.now, job, job.placement))
 
     def grant(
         self, job: PendingJob, placement: Placement, in_order: bool, lent: dict[int, Placement] | None = None
@@ -49,6 +64,8 @@ class Holdings:
             state.timeline.rebook(running.owner, end, state.loans.borrow(job.id, placement, lent))
         else:
             state.timeline.hold(running.owner, end, placement, job.shape.unit_count)
+        if job.payer or state.holding_log is not None:
+            self._count(running, job.payer)
         return running
 
     def restore(self, event: Restore, notes: dict[str, Any]) -> RunningJob:
@@ -68,6 +85,7 @@ class Holdings:
         if end == FOREVER:  # it may have been backfilled, so a head must not count on its room
             end += event.start
         timeline.rebook(job.owner, inf if event.permanent else end, own, self.units_of(job, own))
+        self._count(job)
         return job
 
     def _settle_overlap(self, job: RunningJob) -> None:
@@ -120,6 +138,7 @@ class Holdings:
         state.loans.end_beyond(job.id, kept.ranks)
         for each in job, *map(state.jobs.running.__getitem__, borrowers):
             self.rebook(each)
+        self._count(job)
         state.changes.announce(Moved(job.id))
 
     def end(self, job: RunningJob) -> None:
@@ -129,6 +148,10 @@ class Holdings:
         else:
             state.timeline.release(job.owner)
         state.jobs.drop(job)
+        if state.ledger:
+            state.ledger.release(job.owner, state.now)
+        if state.holding_log is not None:
+            state.holding_log.append((state.now, job, NOTHING))
         if job.noted:
             state.outbox.forget(f"memory/{job.id}")
 

@@ -43,6 +43,10 @@ class RunningJob(Stateful):
         return (self.user, self.ask.gang.name) if self.ask and self.ask.gang else None
 
 
+HoldingChange = tuple[float, RunningJob, Placement]
+"""From when on a job holds what."""
+
+
 def public_fields(job: PendingJob | RunningJob, ask: Ask, shape: Shape, duration: float) -> QueuedJob:
     size, only = shape.size, shape.only
     nodes = size.whole or (only.count if only and only.per_node == 1 < only.count else 0)

@@ -24,10 +24,14 @@ class WaitingJobs:
     def add(self, job: PendingJob) -> None:
         self._shards[job.id % _SHARDS][job.id] = job
         self.size += 1
+        if job.payer:
+            job.payer.account.team.waiting += 1
 
     def drop(self, job: PendingJob) -> None:
         del self._shards[job.id % _SHARDS][job.id]
         self.size -= 1
+        if job.payer:
+            job.payer.account.team.waiting -= 1
 
     def __iter__(self) -> Iterator[PendingJob]:
         """Jobs may come and go meanwhile."""

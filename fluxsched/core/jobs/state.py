@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 from pyroaring import BitMap
 
-from fluxsched.core.jobs.job import PendingJob, public_fields
+from fluxsched.core.jobs import accounting
+from fluxsched.core.jobs.job import HoldingChange, PendingJob, public_fields
 from fluxsched.core.jobs.job_table import JobTable
 from fluxsched.core.jobs.loans import Loans
 from fluxsched.core.jobs.outbox import Outbox
@@ -28,7 +29,9 @@ class SchedulerState:
         self.epoch = 0  # rises when what no query copies changes: hardware, shapes, calendar or settings
         self.timeline = Timeline(cluster)
         self.changes = self.timeline.changes
-        self.pending = PendingJobs(cluster, self.changes)
+        self.ledger = accounting.open_ledger(settings.accounts, cluster)
+        self.holding_log: list[HoldingChange] | None = None
+        self.pending = PendingJobs(cluster, self.changes, self.ledger)
         self.queues = Queues(settings, {})
         self.planner = Planner(self.timeline, self.pending, self.queues, settings)
         self.shapes = Shapes(cluster, settings.search_steps)
@@ -61,6 +64,14 @@ class SchedulerState:
     def refresh(self, job: PendingJob) -> None:
         """For a job outside the queue: take up the settings and the calendar as they are now."""
         job.shape, job.duration = self.shape(job.ask, job.user), self.queues[job.ask.queue].duration(job.ask)
+
+    def assign(self, job: PendingJob) -> None:
+        """For a waiting job outside the queue: take up the accounts as they are now."""
+        if job.payer:
+            job.payer.account.team.waiting -= 1
+        job.payer = self.ledger.payer_of(job.ask, job.user) if self.ledger else None
+        if job.payer:
+            job.payer.account.team.waiting += 1
 
     def rank(self, job: PendingJob) -> None:
         queue, fields = self.queues[job.ask.queue], public_fields(job, job.ask, job.shape, job.duration)

@@ -163,6 +163,12 @@ class Signalled(_Event):
     ok: bool
 
 
+class PastUsage(_Event):
+    """Replaces fair share's past: for each user in a team, the decayed average of what it has held."""
+
+    averages: list[tuple[str, int, float]]
+
+
 class Configure(_Event):
     settings: Settings
 
@@ -170,4 +176,5 @@ class Configure(_Event):
 Event = (
     Update | Submit | Restore | Recall | Cancel | Prioritize | Free | Expire
     | Reserve | Unreserve | Pause | Resume | Signalled | Configure | AddNodes | Drain | Undrain | Ending
+    | PastUsage
 )  # fmt: skip

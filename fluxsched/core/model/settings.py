@@ -40,3 +40,4 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     queues: tuple[QueueSpec, ...] = ()  # with none, a job may name any queue
     accounts: AccountSettings = AccountSettings()
     backfill_depth: Annotated[int, Meta(ge=0)] = 0  # only so many of a queue's first jobs may start; 0: any
+    reclaim_partly_borrowed: bool = False  # an owner also preempts a job that straddles a team's quota

@@ -15,6 +15,11 @@ def scale(resource: str) -> int:
     return 1000 if resource in (CORES, GPUS) or resource.startswith(MODEL) else 1
 
 
+def in_units(amounts: dict[str, int]) -> dict[str, float]:
+    """As users count them: whole cores and GPUs."""
+    return {resource: amount / scale(resource) for resource, amount in amounts.items()}
+
+
 class Team(Struct, frozen=True, array_like=True):
     name: str
     users: tuple[int, ...] = ()

@@ -3,5 +3,7 @@
 Entries of one shape form a class, and classes that can use the same nodes a pool. So a free looks at a few
 classes, however many jobs wait.
 
-It may import `matching`, `resources` and `model`.
+With accounts, a class is a tree of lines, one for each account.
+
+It may import `accounts`, `matching`, `resources` and `model`.
 """

@@ -3,13 +3,15 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import chain
+from math import inf
 
 from pyroaring import BitMap
 
 from fluxsched.core.matching.shape import Shape
-from fluxsched.core.pending.queue_entry import SortKey
+from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 
 _BLOCK = 256
+_NONE: set[int] = set()
 
 
 class NodePool:
@@ -25,21 +27,18 @@ class NodePool:
         self.by_size: list[tuple[int, int, int, JobClass]] = []  # idle nodes, cores, a tie-break
 
 
-class JobClass:
+class Line:
     """Sorted keys in blocks, each with its shortest duration, so that no search scans the jobs."""
 
-    def __init__(self, shape: Shape, pool: NodePool) -> None:
-        self.shape = shape
-        self.pool = pool
+    __slots__ = ("_blocks", "_frozen", "_lasts", "_shortest", "first", "size")
+
+    def __init__(self) -> None:
         self.first: SortKey | None = None
         self.size = 0
-        self.aside = False  # it cannot run on what is up
-        self.blocked = False  # it did not fit, and nothing that it could use has come free since
-        self.work_item: object = None  # its turn to be tried; the planner skips any older one
         self._blocks: list[list[SortKey]] = []
         self._lasts: list[SortKey] = []  # of all blocks but the last
         self._shortest: list[float] = []
-        self._frozen: set[int] = set()
+        self._frozen: set[int] = _NONE
 
     def __iter__(self) -> Iterator[SortKey]:
         return chain.from_iterable(self._blocks)
@@ -106,8 +105,34 @@ class JobClass:
                         return key
         return None
 
+    def least_duration(self) -> float:
+        return min(self._shortest, default=inf)
+
     def shortest(self) -> SortKey | None:
         return self.first_within(min(self._shortest)) if self.size else None
+
+
+class JobClass(Line):
+    def __init__(self, shape: Shape, pool: NodePool) -> None:
+        super().__init__()
+        self.shape = shape
+        self.pool = pool
+        self.aside = False  # it cannot run on what is up
+        self.retired = False  # it is aside because the accounts are new
+        self.blocked = False  # it did not fit, and nothing that it could use has come free since
+        self.work_item: object = None  # its turn to be tried; the planner skips any older one
+
+    def admits(self, entry: QueueEntry) -> bool:
+        """Whether no quota, limit or cap bars one of its entries."""
+        return True
+
+    def own_first(self) -> SortKey | None:
+        """The first key, whatever the shares and gauges say."""
+        return self.first
+
+    def entries(self) -> Iterator[QueueEntry]:
+        """All of them, barred or not."""
+        return (key.entry for key in self)
 
 
 def _shortest_in(block: list[SortKey]) -> float:

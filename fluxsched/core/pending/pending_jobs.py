@@ -5,11 +5,13 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import islice
 from math import inf
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 
 from pyroaring import BitMap
 from sortedcontainers import SortedList
 
+from fluxsched.core.accounts.account import Account
+from fluxsched.core.accounts.ledger import Ledger
 from fluxsched.core.matching.shape import Shape
 from fluxsched.core.model.changes import Change, ChangeFeed
 from fluxsched.core.model.job_state import PARKED, QUEUED
@@ -17,6 +19,8 @@ from fluxsched.core.model.unit_count import UnitsInUse
 from fluxsched.core.pending.job_class import JobClass
 from fluxsched.core.pending.pools import Pools
 from fluxsched.core.pending.queue_entry import URGENT, QueueEntry, SortKey
+from fluxsched.core.pending.shared_class import SharedClass
+from fluxsched.core.pending.shared_order import SharedOrder
 from fluxsched.core.resources.cluster import Cluster
 
 _PRECEDENCE = attrgetter("precedence")
@@ -33,9 +37,19 @@ class Left(Change):
     starts: bool  # it leaves in order to start, in its turn
 
 
+class Reordered(Change):
+    """Shares or gauges have changed which entries of these classes are in line, or their order."""
+
+    classes: list[JobClass]
+    accounts: list[Account]
+    barred: bool  # some are no longer in line
+
+
 class PendingJobs:
-    def __init__(self, cluster: Cluster, changes: ChangeFeed) -> None:
+    def __init__(self, cluster: Cluster, changes: ChangeFeed, ledger: Ledger | None = None) -> None:
         self._cluster, self._changes = cluster, changes
+        self.shared = SharedOrder(ledger) if ledger else None
+        self.retired: dict[Shape, JobClass] = {}  # of the accounts before these; all aside, and to be refiled
         self.classes: dict[Shape, JobClass] = {}  # empty classes stay until `prune`
         self.pools = Pools(cluster)
         self.size = 0
@@ -45,23 +59,35 @@ class PendingJobs:
 
     def class_of(self, entry: QueueEntry) -> JobClass:
         """For an entry that is queued."""
-        return self.classes[entry.shape]
+        return (self.retired if self.retired and self._is_retired(entry) else self.classes)[entry.shape]
+
+    def _is_retired(self, entry: QueueEntry) -> bool:
+        return (entry.payer and entry.payer.ledger) is not (self.shared and self.shared.ledger)
+
+    def can_run(self, entry: QueueEntry) -> bool:
+        """Whether it is queued, and could run on what is up."""
+        return entry.state is QUEUED and not self.class_of(entry).aside
 
     def in_line(self, entry: QueueEntry) -> bool:
-        return entry.state is QUEUED and not self.class_of(entry).aside
+        """Whether only the machine and other jobs keep it waiting."""
+        return entry.state is QUEUED and not (own := self.class_of(entry)).aside and own.admits(entry)
 
     def add(self, entry: QueueEntry) -> None:
         entry.move(QUEUED)
-        key, shape = entry.key(), entry.shape
+        key, shape, shared = entry.key(), entry.shape, self.shared
         job_class = self.classes.get(shape)
         if job_class is None:
-            job_class = self.classes[shape] = JobClass(shape, self.pools.get(shape.reach, shape.queue))
+            pool = self.pools.get(shape.reach, shape.queue)
+            job_class = self.classes[shape] = (
+                SharedClass(shape, pool, shared.ledger, shared.branches) if shared else JobClass(shape, pool)
+            )
             job_class.aside = self._is_aside(job_class)
         before = job_class.first
-        job_class.add(key)
+        job_class.add(entry.own_key() if shared else key)
         self.size += 1
-        if job_class.first is key and not job_class.aside:
-            self._move_front(job_class, before, key)
+        if (first := job_class.first) is not before and not job_class.aside:
+            self._move_front(job_class, before, first)
+            key = first or key
         if entry.overdue_at != inf and entry.tier > URGENT:
             self._aging.add((entry.overdue_at, entry.id, entry))
             self.next_overdue = min(self.next_overdue, entry.overdue_at)
@@ -69,9 +95,11 @@ class PendingJobs:
 
     def remove(self, entry: QueueEntry, starts: bool = False) -> None:
         entry.move(PARKED)
-        key, job_class = entry.key(), self.classes[entry.shape]
+        key, job_class = entry.key(), self.class_of(entry)
         before = job_class.first
-        job_class.remove(key)
+        job_class.remove(entry.own_key() if entry.payer else key)
+        if self.retired and not job_class.size and self._is_retired(entry):
+            del self.retired[entry.shape]
         self.size -= 1
         if job_class.first is not before and not job_class.aside:
             self._move_front(job_class, before, job_class.first)
@@ -80,6 +108,28 @@ class PendingJobs:
             if entry.overdue_at == self.next_overdue:
                 self.next_overdue = self._aging[0][0] if self._aging else inf
         self._changes.announce(Left(key, job_class, starts))
+
+    def reorder(self, now: float) -> None:
+        """Follow the ledger. It is called before anything is decided by the order."""
+        if (shared := self.shared) and shared.dirty:
+            accounts = list(shared.ledger.changed)
+            touched = shared.refresh(now)
+            for job_class, before in touched.items():
+                if job_class.first is not before and not job_class.aside:
+                    self._move_front(job_class, before, job_class.first)
+            self._changes.announce(Reordered(list(touched), accounts, shared.newly_barred))
+
+    def retire(self, ledger: Ledger | None) -> None:
+        """The accounts are new. No entry is in line until it has been added again, with its new payer."""
+        assert not self.retired
+        if self.shared:
+            self.shared.ledger.demands.clear()
+        for job_class in self.classes.values():
+            if job_class.first and not job_class.aside:
+                self._move_front(job_class, job_class.first, None)
+            job_class.aside = job_class.retired = True
+        self.retired = {shape: each for shape, each in self.classes.items() if each.size}
+        self.classes, self.shared = {}, SharedOrder(ledger) if ledger else None
 
     def first_overdue(self) -> QueueEntry:
         return self._aging[0][2]
@@ -99,6 +149,7 @@ class PendingJobs:
             sized = (shape.size.whole, shape.size.cores, id(job_class), job_class)
             if new:
                 insort(pool.by_size, sized)
+                job_class.blocked = False  # no free has woken it meanwhile
             else:
                 del pool.by_size[bisect_left(pool.by_size, sized)]
             self.units_in_use.count(shape.unit_count.unit, 1 if new else -1)
@@ -111,6 +162,8 @@ class PendingJobs:
         if resolve:
             shape.resolve()
             job_class.pool = self.pools.get(shape.reach, shape.queue)
+            if self.shared and isinstance(job_class, SharedClass):
+                self.shared.reshape(job_class)
         job_class.aside = self._is_aside(job_class)
         if job_class.first and not job_class.aside:
             self._move_front(job_class, None, job_class.first)
@@ -125,13 +178,16 @@ class PendingJobs:
 
     def prune(self) -> None:
         """Forget the classes and pools that have no jobs. The order of the rest forgets its history too."""
-        firsts = sorted((each.first, shape) for shape, each in self.classes.items() if each.first)
-        self.classes = {shape: self.classes[shape] for _, shape in firsts}
+        kept = sorted((each for each in self.classes.values() if each.size), key=methodcaller("own_first"))
+        self.classes = {each.shape: each for each in kept}
+        if self.shared:
+            self.shared.ledger.demands.clear()
         self.pools = Pools(self._cluster, dict.fromkeys(each.pool for each in self.classes.values()))
 
     def freeze(self) -> Iterator[SortKey]:
         """The keys of all entries as they are now, whatever happens while they are read."""
-        blocks = [block for job_class in self.classes.values() for block in job_class.freeze()]
+        classes = [*self.retired.values(), *self.classes.values()]
+        blocks = [block for job_class in classes for block in job_class.freeze()]
         blocks.reverse()
         return (key for _ in range(len(blocks)) for key in blocks.pop())
 
@@ -151,3 +207,8 @@ class PendingJobs:
             return sorted([key for front in fronts for key in self.class_of(front.entry)])
         classes = (self.class_of(key.entry) for key in heapq.nsmallest(count, fronts))
         return list(islice(heapq.merge(*classes), count))
+
+    def barred(self, count: int, near: Account | None = None) -> list[QueueEntry]:
+        """Some entries that wait for a quota, limit or cap; first those of the account `near`."""
+        classes = (each for each in self.classes.values() if isinstance(each, SharedClass))
+        return self.shared.barred(classes, near, count) if self.shared else []

@@ -91,7 +91,9 @@ class Pools:
 
     def leads(self, key: SortKey, pool: NodePool) -> bool:
         """Whether no job ahead of this one can use any of its nodes."""
-        return not (pool.fronts[0] < key or (self.several and any(self.ahead(key, pool.ranks))))
+        return not (
+            (pool.fronts and pool.fronts[0] < key) or (self.several and any(self.ahead(key, pool.ranks)))
+        )
 
     def leads_its_queue(self, key: SortKey, pool: NodePool) -> bool:
         return not any(other.queue == pool.queue for other in self.ahead(key, pool.ranks))

@@ -8,13 +8,14 @@ from msgspec import Struct
 
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import UNBOUNDED, Budget, OutOfSteps
-from fluxsched.core.model.changes import Change, Moved, NodesChanged, Released, Retimed
+from fluxsched.core.model.changes import Change, Delayed, Moved, NodesChanged, Released, Retimed
 from fluxsched.core.model.job_state import QUEUED
 from fluxsched.core.model.placement import Placement
 from fluxsched.core.model.settings import Settings
 from fluxsched.core.pending.job_class import JobClass, NodePool
-from fluxsched.core.pending.pending_jobs import Joined, Left, PendingJobs
+from fluxsched.core.pending.pending_jobs import Joined, Left, PendingJobs, Reordered
 from fluxsched.core.pending.queue_entry import URGENT, QueueEntry, SortKey
+from fluxsched.core.planning.admission import Admission
 from fluxsched.core.planning.backfill import Backfill
 from fluxsched.core.planning.head_reservations import HeadReservations
 from fluxsched.core.planning.promises import Promises
@@ -26,6 +27,7 @@ Start = Callable[[QueueEntry, Fit, bool], None]
 """Told of each entry that starts, and whether it is in order or backfilled. It must hold the fit."""
 
 _START_STEPS = 3
+_REORDER_STEPS = 20
 
 
 class _ByDuration(Struct, order=True, gc=False):
@@ -60,13 +62,19 @@ class Planner:
         self._held: dict[JobClass, None] = {}  # they fit, but a plan keeps them back
         self._horizons: dict[str, SortKey] = {}
         self.halted = False  # set while an entry starts, to end the run there
-        timeline.changes.subscribe(self.on_change, Joined, Left, Released, Retimed, Moved, NodesChanged)
+        self._admission = Admission(timeline, pending.shared) if pending.shared else None
+        timeline.changes.subscribe(
+            self.on_change, Joined, Left, Reordered, Released, Retimed, Moved, NodesChanged
+        )
+        if pending.shared:
+            timeline.changes.subscribe(self._wake_stalled, Left, Released, NodesChanged)
         for job_class in pending.classes.values():
             job_class.work_item = None
             self._wake(job_class)
 
     def close(self) -> None:
         self.timeline.changes.unsubscribe(self.on_change)
+        self.timeline.changes.unsubscribe(self._wake_stalled)
         self.timeline.changes.unsubscribe(self.backfill.on_change)
 
     @property
@@ -79,7 +87,15 @@ class Planner:
 
     @property
     def idle(self) -> bool:
-        return not (self._in_order or self._by_duration) and self.backfill.idle()
+        unordered = self.pending.shared and self.pending.shared.dirty
+        return not (self._in_order or self._by_duration or unordered) and self.backfill.idle()
+
+    def _wake_stalled(self, change: Change) -> None:
+        if (shared := self.pending.shared) and shared.stalled:
+            if type(change) is Released:
+                shared.wake_stalled(change.allocation.placement)
+            elif not (type(change) is Left and change.starts):
+                shared.wake_stalled()
 
     def on_change(self, change: Change) -> None:
         if self._horizons:
@@ -87,7 +103,7 @@ class Planner:
             self._loosen()
         if type(change) is Joined:
             job_class = change.job_class
-            if job_class.aside:
+            if job_class.aside or job_class.first is None:
                 return
             if self._held and job_class.pool.fronts[0] is change.key:
                 self._loosen()
@@ -103,6 +119,14 @@ class Planner:
                 fronts = job_class.pool.fronts
                 if not fronts or change.key < fronts[0]:
                     self._next_in_line(job_class.pool)
+        elif type(change) is Reordered:
+            for job_class in change.classes:
+                if not job_class.blocked:
+                    self._wake(job_class)
+            if change.classes:
+                for pool in {each.pool: None for each in change.classes if self._any_shortest_first}:
+                    self._wake_heads(pool)
+                self._loosen()
         elif self.pending.size:
             if type(change) is Released:
                 for pool in self.pending.pools.under(change.allocation.placement):
@@ -113,7 +137,11 @@ class Planner:
 
     def _next_in_line(self, pool: NodePool) -> None:
         self._loosen()
-        for other in self.pending.pools.touching(pool.ranks) if self._any_shortest_first else ():
+        if self._any_shortest_first:
+            self._wake_heads(pool)
+
+    def _wake_heads(self, pool: NodePool) -> None:
+        for other in self.pending.pools.touching(pool.ranks):
             if other.fronts and not (front := self.pending.class_of(other.fronts[0].entry)).blocked:
                 self._wake(front)
 
@@ -180,6 +208,9 @@ class Planner:
             entry.tier, entry.rank = URGENT, 0.0
             pending.add(entry)
             budget.steps -= 2
+        if pending.shared:
+            pending.shared.age(now, budget)
+            pending.reorder(now)
         return budget.steps > 0
 
     def admit(self, key: SortKey, pool: NodePool, leading: bool, now: float, budget: Budget) -> Verdict:
@@ -227,11 +258,17 @@ class Planner:
     def run(self, now: float, budget: Budget, start: Start) -> bool:
         """Returns whether it finished, within the budget and without a halt. If not, call it again."""
         self.halted = False
+        if self._admission:
+            self.pending.reorder(now)
         try:
             if self.backfill.promising:
                 for entry, fit in self.backfill.reconcile(now, budget):
-                    self.pending.remove(entry, starts=True)
-                    start(entry, fit, not self.timeline.planned_starts)
+                    in_order = not self.timeline.planned_starts
+                    if self._admission:
+                        self._start_within_bounds(entry, fit, in_order, now, start)
+                    else:
+                        self.pending.remove(entry, starts=True)
+                        start(entry, fit, in_order)
                     if self.halted:
                         return False
             return self._take_turns(now, budget, start) if self._in_order or self._by_duration else True
@@ -256,6 +293,9 @@ class Planner:
             job_class.work_item, pool = None, job_class.pool
             if backfill.settled:
                 continue
+            if self._admission and self._admission.stalls(entry, job_class):
+                pending.reorder(now)
+                continue
             if not entry.shape.may_fit(view, pool.usable):
                 job_class.blocked = True
                 continue
@@ -271,8 +311,12 @@ class Planner:
             if type(verdict) is Starts:
                 fit = verdict.fit
                 budget.steps -= _START_STEPS + (len(fit[0].shares) >> 1) + len(fit)
-                pending.remove(entry, starts=True)
-                start(entry, fit, leading and not backfill.promising)
+                if self._admission:
+                    budget.steps -= _REORDER_STEPS
+                    self._start_within_bounds(entry, fit, leading and not backfill.promising, now, start)
+                else:
+                    pending.remove(entry, starts=True)
+                    start(entry, fit, leading and not backfill.promising)
                 if self.halted:
                     return False
             elif type(verdict) is KeptBack:
@@ -280,6 +324,23 @@ class Planner:
             else:
                 job_class.blocked = True
         return True
+
+    def _start_within_bounds(
+        self, entry: QueueEntry, fit: Fit, in_order: bool, now: float, start: Start
+    ) -> None:
+        admission, job_class = self._admission, self.pending.class_of(entry)
+        assert admission and entry.payer
+        chosen: Fit | None = fit
+        if gauge := admission.barrier(entry.payer, fit):
+            avoid = self.backfill.protected(entry.key(), job_class.pool, now, 0) or []
+            chosen = admission.elsewhere(entry, job_class, gauge, avoid, now)
+        if chosen:
+            self.pending.remove(entry, starts=True)
+            start(entry, chosen, in_order)
+        if gauge:
+            self.timeline.changes.announce(Delayed())
+            self.halted |= self.backfill.promising  # its table is gone
+        self.pending.reorder(now)
 
     def _keep_back(self, job_class: JobClass, limit: float, in_order: bool) -> None:
         """No longer job of this shape could start either, so go on with the first that is short enough."""

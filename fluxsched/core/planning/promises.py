@@ -13,7 +13,7 @@ from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget, OutOfSteps
 from fluxsched.core.model.changes import Change, Delayed, Held, NodesChanged, Released, Retimed
 from fluxsched.core.pending.job_class import NodePool
-from fluxsched.core.pending.pending_jobs import Joined, Left, PendingJobs
+from fluxsched.core.pending.pending_jobs import Joined, Left, PendingJobs, Reordered
 from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 from fluxsched.core.planning.backfill import Backfill
 from fluxsched.core.planning.plan_table import CountedPlanTable, PlacedPlanTable, PlanTable
@@ -41,7 +41,7 @@ class Promises(Backfill):
         self._freed_until = -inf  # the latest planned end of what was released since the last pass
         self._tight = False  # no promise can move, so an end on time needs no pass
         timeline.changes.subscribe(
-            self.on_change, Joined, Left, Held, Released, Retimed, Delayed, NodesChanged
+            self.on_change, Joined, Left, Reordered, Held, Released, Retimed, Delayed, NodesChanged
         )
 
     def idle(self) -> bool:
@@ -64,6 +64,12 @@ class Promises(Backfill):
         elif type(change) is Left:
             self._joined |= self.pending.size > len(self.planned_starts)
             self._withdraw(change.key.id)
+        elif type(change) is Reordered:
+            for promise in list(self.promises().values()) if change.barred else ():
+                if not self.pending.in_line(promise.entry):
+                    self._withdraw(promise.entry.id)
+            if change.classes and self.pending.size > len(self.planned_starts):
+                self._joined, self.settled = True, False
         elif type(change) is Held:
             if self._table:
                 self._table.follow(change.allocation, True)
@@ -131,7 +137,8 @@ class Promises(Backfill):
             # Even half-way through mending: by the next turn they would be late, and it would begin again.
             due = [each.entry for each in self.planned_starts.values() if each.start <= now]
             for entry in sorted(due, key=QueueEntry.key):
-                yield self._start(table, self.planned_starts[entry.id], now)
+                if promise := self.planned_starts.get(entry.id):  # a start may have barred it
+                    yield self._start(table, promise, now)
             if self._mending:
                 raise OutOfSteps
             yield from self._advance(table, now, budget)
@@ -148,6 +155,13 @@ class Promises(Backfill):
             ranks = self.pending.class_of(entry).pool.ranks
             if any(entry.priority < above and pool.ranks.intersect(ranks) for pool, above in passing.items()):
                 self._withdraw(entry.id)
+
+    def _let_owners_pass(self, keys: list[SortKey]) -> None:
+        """A job within its quota takes back the promises to jobs that would borrow."""
+        if any(key.precedence <= 0 and key.id not in self.planned_starts for key in keys):
+            for promise in list(self.planned_starts.values()):
+                if promise.entry.key().precedence > 0:
+                    self._withdraw(promise.entry.id)
 
     def _mend(self, table: PlanTable, now: float, budget: Budget) -> None:
         while self._mending and budget.steps > 0:
@@ -193,6 +207,8 @@ class Promises(Backfill):
         while self._joined or self._to_book:
             if self._joined:
                 keys = self._entitled()
+                if self.pending.shared:
+                    self._let_owners_pass(keys)
                 self._to_book = deque(key.entry for key in keys if key.id not in self.planned_starts)
                 self._joined = False
                 budget.steps -= (len(keys) + len(self.pending.pools.all) - 1) // 8

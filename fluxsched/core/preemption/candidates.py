@@ -1,12 +1,14 @@
 """Who could give way to a waiting entry, and whether that would make room for it."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from math import inf
 
-from msgspec import Struct
 from pyroaring import BitMap
 
+from fluxsched.core.accounts.footprint import Footprint
+from fluxsched.core.accounts.ledger import Holding
+from fluxsched.core.accounts.reclaim import Claim
 from fluxsched.core.gangs.gang import Gang, GangEntry, GangKey
 from fluxsched.core.gangs.gangs import Gangs
 from fluxsched.core.jobs.holdings import Holdings
@@ -16,21 +18,13 @@ from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.model.job_state import HIBERNATING, PAUSED, PAUSING, RESUMING, RUNNING
 from fluxsched.core.model.placement import Placement
 from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.preemption.claimants import Claimants
 from fluxsched.core.preemption.pauses import Pauses
-from fluxsched.core.preemption.victims import Trial, Victim, choose, cost_of, prune
+from fluxsched.core.preemption.victims import Preemptible, Trial, Victim, choose, cost_of, prune
 from fluxsched.core.resources.free_index import FreeIndex
 
 _CORES_PER_GPU = 16  # in weighing lost work
 _AT_WORK = (RUNNING, PAUSING, PAUSED)
-
-
-class Preemptible(Struct, gc=False):
-    job: RunningJob
-    preemptible_at: float
-    cores: int
-    gpus: int
-    pausable: bool
-    gang: GangKey | None
 
 
 class Candidates:
@@ -40,6 +34,17 @@ class Candidates:
         self.all: dict[int, Preemptible] = {}
         self._totals: dict[int, tuple[int, int, int]] = {}  # jobs, cores and GPUs, by priority
         self._pausable = 0
+        self.claimants: Claimants | None = None  # with accounts
+
+    def reset(self) -> None:
+        """The accounts may be new."""
+        if self.claimants:
+            self.claimants.close()
+        shared = self._state.pending.shared
+        self.claimants = Claimants(self._state, shared) if shared else None
+        for each in self.all.values() if self.claimants else ():
+            assert self.claimants
+            self.claimants.count(each, 1)
 
     def add(self, job: RunningJob) -> float:
         """Returns when the job may first be preempted."""
@@ -74,14 +79,37 @@ class Candidates:
                 gpus + sign * each.gpus,
             )
         self._pausable += sign * each.pausable
+        if self.claimants:
+            self.claimants.count(each, sign)
 
     def _highest_victim(self, entry: QueueEntry) -> float:
         """The highest priority that gives way to an entry."""
         settings = self._state.settings
         return entry.priority - settings.preemption_gap if entry.preempts and settings.preemption else -inf
 
+    def claim(self, entry: QueueEntry, footprint: Footprint | None = None) -> Claim:
+        """For an entry with a payer."""
+        assert entry.payer
+        demand, settings = footprint or entry.payer.ledger.demand(entry.shape), self._state.settings
+        return Claim(
+            entry.payer.account, demand, self._highest_victim(entry), settings.reclaim_partly_borrowed
+        )
+
+    def may_reclaim(self, entry: QueueEntry) -> bool:
+        allowed = entry.preempts and self._state.settings.preemption
+        return bool(self.claimants and allowed and self.claimants.is_owner(entry))
+
     def may_preempt(self, entry: QueueEntry, job: RunningJob) -> bool:
-        return job.priority <= self._highest_victim(entry)
+        """For the job by itself, were it running."""
+        if not (ledger := self._state.ledger):
+            return job.priority <= self._highest_victim(entry)
+        if not (entry.preempts and self._state.settings.preemption and job.owner in ledger.holdings):
+            return False
+        claim, counted = self.claim(entry), ledger.holdings[job.owner]
+        whole = Holding(counted.payer, ledger.footprint(job.placement))
+        claim.count([counted], -1)
+        claim.count([whole], 1)
+        return claim.may_preempt([whole], job.priority)
 
     @property
     def threshold(self) -> float:
@@ -90,6 +118,17 @@ class Candidates:
             return -inf
         settings = self._state.settings
         return min(self._totals, default=inf) + settings.preemption_gap - 1 if settings.preemption else inf
+
+    def may_gain(self, entry: QueueEntry) -> bool:
+        """Whether any job might give way to it, now or later."""
+        if entry.priority > self.threshold:
+            return True
+        return bool(self.claimants and self.claimants.has_borrowed and self.may_reclaim(entry))
+
+    @property
+    def reclaimable(self) -> bool:
+        """Whether an owner might gain by preemption now, whatever its priority."""
+        return bool(self.claimants and (self.claimants.ripe or self._jobs.stopped))
 
     def could_make_room(self, entry: QueueEntry, nodes: BitMap) -> bool:
         """By counts alone, which spares most searches that would fail."""
@@ -100,28 +139,39 @@ class Candidates:
         for priority, (_, more_cores, more_gpus) in self._totals.items():
             if priority <= highest:
                 cores, gpus = cores + more_cores, gpus + more_gpus
+        if self.claimants and self.claimants.ripe and self.may_reclaim(entry):
+            cores, gpus = cores + self.claimants.cores, gpus + self.claimants.gpus
         return cores >= entry.shape.size.cores and gpus >= entry.shape.size.gpus
 
     def find(
-        self, entry: QueueEntry, view: FreeIndex, allowed: BitMap, barred: Placement
+        self,
+        entry: QueueEntry,
+        view: FreeIndex,
+        allowed: BitMap,
+        barred: Placement,
+        among: Iterable[Preemptible] | None = None,
     ) -> tuple[list[Victim], Fit] | None:
         """The victims that would make room now, and the fit. It changes `view`, and nothing else.
 
         `barred` is what others have been promised of the running jobs' resources.
         """
         now = self._state.now
-        victims = self.preemptible(entry, allowed, now)
+        victims = self.preemptible(entry, allowed, now, (), among)
         if all(victim.firm for victim in victims):
             return self._among(victims, entry, view, allowed, barred)
         found = self._among(victims, entry, view.copy(), allowed, barred)
         if found and not any(victim.firm for victim in found[0]):
             return found
         # Any members may be the ones above a minimum. The youngest did not do, so see which would.
-        loose = self._among(self.preemptible(entry, allowed, now, None), entry, view.copy(), allowed, barred)
+        loose = self._among(
+            self.preemptible(entry, allowed, now, None, among), entry, view.copy(), allowed, barred
+        )
         if loose is None:
             return found
         useful = {victim.jobs[0].id for victim in loose[0]}
-        other = self._among(self.preemptible(entry, allowed, now, useful), entry, view, allowed, barred)
+        other = self._among(
+            self.preemptible(entry, allowed, now, useful, among), entry, view, allowed, barred
+        )
         return other if other and (not found or cost_of(other[0]) < cost_of(found[0])) else found
 
     def _among(
@@ -135,15 +185,15 @@ class Candidates:
             barred = cluster.cover(barred, loans)
         for job in (self._jobs.leaving | self._jobs.ending).values():
             if job.state is not HIBERNATING or self.may_preempt(entry, job):  # or else it comes back
-                trial.evict(self._victim((job,), False, barred))
+                trial.evict(self.victim((job,), False, barred))
         lending = []
         for job in self._jobs.stopped.values() if may_borrow else ():
             lends = job.by_hand or self.may_preempt(entry, job)
             if lends and job.state is not RESUMING and job.id not in state.loans:
-                lending.append(self._victim((job,), True, barred))
+                lending.append(self.victim((job,), True, barred))
                 trial.evict(lending[-1])
         if may_borrow and (self._pausable or lending):
-            gentle = [self._gently(victim, barred) for victim in victims if not self._is_paused(victim)]
+            gentle = [self.gently(victim, barred) for victim in victims if not self._is_paused(victim)]
             if (chosen := self._choose(trial, self._trimmed(gentle, barred))) is not None:
                 return _with_fit(chosen, trial)
         for victim in lending:
@@ -152,7 +202,7 @@ class Candidates:
         if (chosen := self._choose(trial, self._trimmed(victims, barred))) is None:
             return None
         for at, victim in enumerate(chosen):
-            if may_borrow and (gentler := self._gently(victim, barred)).lends:
+            if may_borrow and (gentler := self.gently(victim, barred)).lends:
                 trial.spare(victim)
                 trial.evict(gentler)
                 if trial.fits():
@@ -196,7 +246,7 @@ class Candidates:
     def _is_paused(self, victim: Victim) -> bool:
         return any(job.id in self._jobs.stopped for job in victim.jobs)
 
-    def _victim(
+    def victim(
         self, jobs: tuple[RunningJob, ...], lends: bool, barred: Placement, firm: int = 0, lost: float = 0
     ) -> Victim:
         state, cluster = self._state, self._state.cluster
@@ -211,24 +261,34 @@ class Candidates:
         if not barred and not self._state.loans:
             return victims
         return [
-            each if each.lends else self._victim(each.jobs, False, barred, each.firm, each.lost)
+            each if each.lends else self.victim(each.jobs, False, barred, each.firm, each.lost)
             for each in victims
         ]
 
-    def _gently(self, victim: Victim, barred: Placement) -> Victim:
+    def gently(self, victim: Victim, barred: Placement) -> Victim:
         """The same jobs paused, if they all can be. Lent cores are never lent again."""
         if all(self.all[each.id].pausable and each.id not in self._state.loans for each in victim.jobs):
-            return self._victim(victim.jobs, True, barred, victim.firm)
+            return self.victim(victim.jobs, True, barred, victim.firm)
         return victim
 
     def preemptible(
-        self, entry: QueueEntry, allowed: BitMap, time: float, first: Container[int] | None = ()
+        self,
+        entry: QueueEntry,
+        allowed: BitMap,
+        time: float,
+        first: Container[int] | None = (),
+        among: Iterable[Preemptible] | None = None,
     ) -> list[Victim]:
-        """Members in `first` count as above their gang's minimum before the youngest do. None: all."""
+        """Members in `first` count as above their gang's minimum before the youngest do. None: all.
+
+        The jobs `among` may give way whatever their priority, and no others.
+        """
         everywhere, highest = len(allowed) == len(self._state.cluster.ranks), self._highest_victim(entry)
         victims = []
         members: dict[GangKey, dict[int, float]] = {}
-        for each in self.all.values():
+        if among is not None:
+            highest = inf
+        for each in self.all.values() if among is None else among:
             job = each.job
             if job.priority > highest or each.preemptible_at > time or job.state not in _AT_WORK:
                 continue

@@ -8,6 +8,7 @@ from itertools import chain
 from math import inf, nextafter
 from typing import Any
 
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.holdings import Holdings
 from fluxsched.core.jobs.job import RunningJob
 from fluxsched.core.jobs.state import SchedulerState
@@ -165,6 +166,8 @@ class Pauses:
             if job.state is not RESUMING and not job.by_hand:
                 parties.setdefault(job.gang or job.id, []).append(job)
         for party in parties.values():
+            if self._state.ledger and not accounting.may_resume(self._state.ledger, party):
+                continue
             if not any(
                 job.id in lenders
                 or any(map(self._may_still_run, self._loans.get(job.id, ())))

@@ -7,6 +7,7 @@ from math import inf, nextafter
 from pyroaring import BitMap
 
 from fluxsched.core.gangs.gangs import Gangs
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.holdings import Holdings
 from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
@@ -18,10 +19,12 @@ from fluxsched.core.model.placement import NOTHING, Placement
 from fluxsched.core.pending.job_class import JobClass, NodePool
 from fluxsched.core.pending.pending_jobs import Joined, Left
 from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
+from fluxsched.core.pending.shared_class import SharedClass
 from fluxsched.core.preemption.candidates import Candidates
 from fluxsched.core.preemption.nomination import Nomination
 from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.core.preemption.preemption_plan import PreemptionPlan
+from fluxsched.core.preemption.reclaiming import Reclaiming
 from fluxsched.core.preemption.victims import Victim
 from fluxsched.core.resources.cluster import union
 from fluxsched.core.timeline.timeline import PlannedStart
@@ -36,7 +39,7 @@ class Preemption:
         self.pauses = Pauses(state, holdings, self._not_paused)
         self.candidates = Candidates(state, holdings, gangs, self.pauses)
         self.nominations: dict[int, Nomination] = {}
-        self.plan = PreemptionPlan(state, holdings, self.candidates, self.nominations)
+        self.plan = PreemptionPlan(state, holdings, gangs, self.candidates, self.nominations)
         self._ripening: list[tuple[float, int]] = []  # a heap of the jobs that are not yet preemptible
         self._listening = False
         self.reset()
@@ -48,6 +51,7 @@ class Preemption:
         self._hopeless: set[QueueEntry] = set()  # searched for in vain since there was last more room
         self._hopefuls: list[SortKey] = []  # a heap
         self.plan.forget()
+        self.candidates.reset()
         self._lend_foresight()
 
     def _lend_foresight(self) -> None:
@@ -96,7 +100,11 @@ class Preemption:
         return bool(self._hopefuls)
 
     def _hope_for(self, key: SortKey | None) -> None:
-        if key and -key.precedence > self.candidates.threshold:
+        candidates = self.candidates
+        if key and (
+            key.entry.priority > candidates.threshold
+            or (candidates.reclaimable and candidates.may_reclaim(key.entry))
+        ):
             heappush(self._hopefuls, key)
 
     def ended(self, job: RunningJob) -> None:
@@ -120,10 +128,15 @@ class Preemption:
         self._state.pending.remove(nomination.entry)
         nomination.entry.move(NOMINATED)
         self.nominations[nomination.entry.id] = nomination
+        if payer := nomination.entry.payer:
+            accounting.keep(payer.ledger, nomination.owner, payer, nomination.target, self._state.now)
 
     def drop_nomination(self, entry: QueueEntry) -> None:
         entry.move(PARKED)
-        self._state.timeline.rebook(self.nominations.pop(entry.id).owner, 0, NOTHING)
+        owner = self.nominations.pop(entry.id).owner
+        self._state.timeline.rebook(owner, 0, NOTHING)
+        if entry.payer:
+            entry.payer.ledger.release(owner, self._state.now)
         self._state.changes.announce(Moved(entry.id))
 
     def _missing(self, nomination: Nomination) -> Placement:
@@ -161,6 +174,10 @@ class Preemption:
             self._requeue(entry)
             return
         self._keep(nomination)
+        if state.ledger and (over := accounting.over_bounds(state.ledger, nomination.owner)):
+            if not accounting.is_relieved(state.ledger, over, self._giving_way()):
+                self._requeue(entry)
+            return
         missing = self._missing(nomination)
         lent = {}
         for job in self._jobs.stopped.values():
@@ -179,11 +196,13 @@ class Preemption:
 
     def _is_coming(self, missing: Placement) -> bool:
         """Whether a job that is still giving way has some of what is missing."""
-        jobs, ranks = self._jobs, self._state.cluster.reach(missing)
+        ranks = self._state.cluster.reach(missing)
+        return any(job.placement.touches(ranks) for job in self._giving_way())
+
+    def _giving_way(self) -> list[RunningJob]:
+        jobs = self._jobs
         pausing = [job for job in jobs.stopped.values() if job.state is PAUSING]
-        return any(
-            job.placement.touches(ranks) for job in [*jobs.leaving.values(), *jobs.ending.values(), *pausing]
-        )
+        return [*jobs.leaving.values(), *jobs.ending.values(), *pausing]
 
     def requeue(self, ranks: BitMap) -> None:
         """These nodes have changed. Their nominees search again, counting the victims already going."""
@@ -205,6 +224,8 @@ class Preemption:
         view.give(kept)
         fit = entry.shape.attempt(view, allowed - contested)
         view.take(kept)
+        if fit and state.ledger and not accounting.is_alike(state.ledger, nomination.owner, fit):
+            return None
         return fit
 
     def seek(self, budget: Budget, start: Start, planned: bool) -> None:
@@ -212,19 +233,22 @@ class Preemption:
 
         Until the planner has run (`planned`), stop at an entry that fits as things are: it chooses first.
         """
-        state, pending = self._state, self._state.pending
+        state, pending, claimants = self._state, self._state.pending, self.candidates.claimants
         while self._ripening and self._ripening[0][0] <= state.now:
             time, job = heappop(self._ripening)
             if (each := self.candidates.all.get(job)) and each.preemptible_at == time:
                 self._stale = True
                 self._hopeless.clear()
+                if claimants:
+                    claimants.ripened(job)
+        self._follow_accounts()
         if self._stale or (self._again and planned and not self._hopefuls):
-            self._hopefuls = sorted(pending.fronts(self.candidates.threshold))
+            self._hopefuls = sorted(self._first_hopefuls())
             self._stale = self._again = False
         while self._hopefuls and budget.steps > 0:
             key = self._hopefuls[0]
             entry, shorter = key.entry, None
-            if pending.in_line(entry):
+            if pending.can_run(entry):
                 job_class = pending.class_of(entry)
                 if entry in self._hopeless:
                     shorter = self._shorter(entry, job_class, [])
@@ -239,15 +263,42 @@ class Preemption:
                         return
                     if found:
                         self._displace(entry, *found, start)
+                        self._follow_accounts()
                     elif protected is not None:
                         shorter = self._shorter(entry, job_class, protected)
                         if not protected:
                             self._hopeless.add(entry)
             heappop(self._hopefuls)
             self._hope_for(shorter)
+            if claimants and claimants.ripe and pending.can_run(entry):
+                self._hope_for_owners_behind(entry)
+
+    def _follow_accounts(self) -> None:
+        if claimants := self.candidates.claimants:
+            self._state.pending.reorder(self._state.now)
+            if claimants.refresh():
+                self._hopeless.clear()
+
+    def _first_hopefuls(self) -> list[SortKey]:
+        candidates, pending = self.candidates, self._state.pending
+        if not candidates.claimants:
+            return pending.fronts(candidates.threshold)
+        keys = pending.fronts(-inf if candidates.reclaimable else candidates.threshold)
+        known = {key.id for key in keys}
+        urgent = {entry.id: entry for entry in candidates.claimants.urgent() if entry.id not in known}
+        return keys + [entry.key() for entry in urgent.values() if pending.can_run(entry)]
+
+    def _hope_for_owners_behind(self, entry: QueueEntry) -> None:
+        job_class = self._state.pending.class_of(entry)
+        assert self.candidates.claimants and isinstance(job_class, SharedClass)
+        if job_class.first and job_class.first.entry is entry:
+            for owner in self.candidates.claimants.other_owners(job_class):
+                heappush(self._hopefuls, owner.key())
 
     def _starts_unaided(self, entry: QueueEntry, pool: NodePool) -> bool:
         state, timeline = self._state, self._state.timeline
+        if entry.payer and not state.pending.in_line(entry):
+            return False
         fit = entry.shape.attempt(timeline.view, timeline.allowed(entry, pool.usable, state.now))
         return bool(fit) and state.planner.would_start(entry.key(), pool, state.now)
 
@@ -285,14 +336,15 @@ class Preemption:
         barred = self._wanted()
         for planned in protected:
             barred = cluster.cover(barred, planned.witness.without_whole_nodes())
+        if entry.payer:
+            return Reclaiming(self._state, self._gangs, self.candidates, entry).find(view, allowed, barred)
         return self.candidates.find(entry, view, allowed, barred)
 
     def _displace(self, entry: QueueEntry, victims: list[Victim], fit: Fit, start: Start) -> None:
         state = self._state
         target = state.cluster.join(fit)
-        if state.timeline.view.covers(target):
+        if not (victims and entry.payer) and state.timeline.view.covers(target):
             return  # it needs nobody's room, so when it starts is for the policy to say
-        note = f"preempted for job {entry.id}, which has priority {entry.priority}"
         going = []
         for victim in victims:
             jobs = victim.jobs
@@ -305,6 +357,7 @@ class Preemption:
         for job, lends in sorted(going, key=lambda each: each[1]):
             if job.state in LEAVING:
                 continue
+            note = self._note(entry, job)
             if lends and self.candidates.all[job.id].pausable:
                 self.pauses.pause(job, note)
             else:
@@ -314,6 +367,12 @@ class Preemption:
         )
         self.nominate(nomination)
         self._collect(nomination, start)
+
+    def _note(self, entry: QueueEntry, victim: RunningJob) -> str:
+        held = entry.payer and entry.payer.ledger.holdings.get(victim.owner)
+        if entry.payer and held and self.candidates.claim(entry).owns_against(held.payer.account.team):
+            return f"preempted for job {entry.id}, as {entry.payer.account.key[1]} takes back its quota"
+        return f"preempted for job {entry.id}, which has priority {entry.priority}"
 
     def resume(self) -> None:
         if self._jobs.stopped and not self._seeking:

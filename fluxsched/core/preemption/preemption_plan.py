@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pyroaring import BitMap
 
+from fluxsched.core.gangs.gangs import Gangs
 from fluxsched.core.jobs.holdings import Holdings
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.model.allocation import FORECAST, FOREVER, Allocation, Owner
@@ -14,6 +15,7 @@ from fluxsched.core.pending.job_class import NodePool
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.preemption.candidates import Candidates
 from fluxsched.core.preemption.nomination import Nomination
+from fluxsched.core.preemption.reclaiming import Reclaiming
 from fluxsched.core.preemption.victims import Trial, Victim, enough, prune
 from fluxsched.core.timeline.timeline import PlannedStart
 from fluxsched.core.timeline.witness import thrifty
@@ -32,10 +34,11 @@ class PreemptionPlan:
         self,
         state: SchedulerState,
         holdings: Holdings,
+        gangs: Gangs,
         candidates: Candidates,
         nominations: dict[int, Nomination],
     ) -> None:
-        self._state, self._holdings = state, holdings
+        self._state, self._holdings, self._gangs = state, holdings, gangs
         self._candidates, self._nominations = candidates, nominations
         self.known: dict[int, PlannedStart | None] = {}  # by head
         self._frees = 0
@@ -92,7 +95,7 @@ class PreemptionPlan:
     def find(self, entry: QueueEntry, nodes: BitMap, now: float) -> tuple[PlannedStart, list[Victim]] | None:
         """The first time to come at which the entry fits, if it needs victims then. Only reads."""
         state, timeline = self._state, self._state.timeline
-        if entry.priority <= self._candidates.threshold or not (giving_way := self._giving_way(entry, nodes)):
+        if not (self._candidates.may_gain(entry) and (giving_way := self._giving_way(entry, nodes))):
             return None
         trial = Trial(entry.shape, timeline.view.copy(), nodes)
         if trial.fits():
@@ -117,7 +120,14 @@ class PreemptionPlan:
     def _giving_way(self, entry: QueueEntry, nodes: BitMap) -> dict[Owner, float]:
         """From when each job may give way to the entry. A gang's minimum waits for all members."""
         known = self._candidates.all
-        victims = self._candidates.preemptible(entry, nodes, FOREVER)
+        if entry.payer:
+            search = Reclaiming(self._state, self._gangs, self._candidates, entry)
+            victims = self._candidates.preemptible(entry, nodes, FOREVER, (), search.pool())
+            victims.sort(key=lambda victim: max(known[job.id].preemptible_at for job in victim.jobs))
+            refused = set(search.refused(victims))
+            victims = [victim for victim in victims if victim not in refused]
+        else:
+            victims = self._candidates.preemptible(entry, nodes, FOREVER)
         since = {job.owner: known[job.id].preemptible_at for victim in victims for job in victim.jobs}
         last: dict[object, float] = {}
         for owner, time in since.items():

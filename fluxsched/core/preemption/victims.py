@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pyroaring import BitMap
 
+from fluxsched.core.gangs.gang import GangKey
 from fluxsched.core.jobs.job import RunningJob
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.packing import capacity
@@ -21,6 +22,15 @@ from fluxsched.core.model.placement import Placement
 from fluxsched.core.resources.free_index import FreeIndex
 
 _COUNTLESS = 2**60
+
+
+class Preemptible(Struct, gc=False):
+    job: RunningJob
+    preemptible_at: float
+    cores: int
+    gpus: int
+    pausable: bool
+    gang: GangKey | None
 
 
 class Victim(Struct, gc=False, eq=False):

@@ -84,9 +84,9 @@ class Annotator:
         for entry, estimate in lined_up:
             if entry.state in (QUEUED, NOMINATED):
                 simple = entry.state is QUEUED and not core.reservations
-                text = (simple and known.get(entry.shape)) or reason(core, entry, now)
+                text = (simple and known.get((entry.shape, entry.payer))) or reason(core, entry, now)
                 if simple:
-                    known[entry.shape] = text
+                    known[entry.shape, entry.payer] = text
                 for job in self._jobs_of(entry, max(1, left)):
                     left -= 1
                     yield job, text, estimate
@@ -96,7 +96,7 @@ class Annotator:
             for each in classes
             if each.aside and each.size
         )
-        aside = ((key.entry, text) for job_class, text in texts for key in job_class)
+        aside = ((entry, text) for job_class, text in texts for entry in job_class.entries())
         for entry, text in list(islice(aside, max(0, left))):
             for job in self._jobs_of(entry, max(1, left)):
                 left -= 1

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from copy import copy
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from fluxsched.core.jobs import accounting
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.model.allocation import FOREVER, JOB, Owner
@@ -14,9 +15,10 @@ from fluxsched.core.model.placement import Placement
 from fluxsched.core.model.slices import Slices
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.planning.planner import Planner
-from fluxsched.core.queries.plan_input import PlanInput, fork
+from fluxsched.core.queries.plan_input import PlanInput, fork, twin_for
 
 _SLICE_STEPS = 40
+_PLAYED_PROMISES = 200  # each end of a job costs a pass over them
 
 
 class Start(Struct, gc=False):
@@ -34,8 +36,10 @@ def run_now(
         placement = planner.timeline.cluster.join(fit)
         starts[entry.id] = Start(now, placement)
         planner.timeline.hold(Owner(JOB, entry.id), now + entry.duration, placement, entry.shape.unit_count)
+        if entry.payer:
+            accounting.keep(entry.payer.ledger, Owner(JOB, entry.id), entry.payer, placement, now)
         for member in further.get(entry.id, ()):
-            planner.pending.add(copy(member))
+            planner.pending.add(twin_for(planner.pending, member))
 
     while not (planner.catch_up(now, budget := Budget(_SLICE_STEPS)) and planner.run(now, budget, start)):
         yield
@@ -47,17 +51,15 @@ def forecast(plan: PlanInput, until: int | None = None) -> Slices[dict[int, Star
     promises = plan.planned_starts if plan.promising else {}
     if plan.cut or not all(entry.id in promises for entry in plan.entries):
         with closing((yield from fork(plan, promise_all=True))) as planner:
-            for owner, parts in plan.cut.items():
-                planner.timeline.release(owner)
-                for part in parts:
-                    planner.timeline.hold(part.owner, part.end, part.placement)
-                yield
+            yield from _apply_cut(planner, plan)
             if plan.promising:
                 yield from run_now(planner, plan.now, starts, {})
                 promises = planner.backfill.promises()
             else:
                 yield from _run_on(planner, plan, starts, until)
     starts |= {job: Start(each.start, each.witness) for job, each in promises.items()}
+    if plan.promising and plan.accounts and plan.accounts.model.directory.resources:
+        starts |= yield from _as_quotas_allow(plan, until)
     for each in plan.preemptors:
         job, time = each.planned.entry.id, each.planned.start
         if job not in starts or time <= starts[job].time:
@@ -65,12 +67,33 @@ def forecast(plan: PlanInput, until: int | None = None) -> Slices[dict[int, Star
     return starts
 
 
+def _apply_cut(planner: Planner, plan: PlanInput) -> Slices[None]:
+    for owner, parts in plan.cut.items():
+        planner.timeline.release(owner)
+        for part in parts:
+            planner.timeline.hold(part.owner, part.end, part.placement)
+        yield
+
+
+def _as_quotas_allow(plan: PlanInput, until: int | None) -> Slices[dict[int, Start]]:
+    """Promises know only the quotas as they are now, so the first jobs are played through in time."""
+    first = sorted(plan.entries, key=QueueEntry.own_key)[:_PLAYED_PROMISES]
+    starts: dict[int, Start] = {}
+    with closing((yield from fork(replace(plan, entries=first)))) as planner:
+        yield from _apply_cut(planner, plan)
+        yield from _run_on(planner, plan, starts, until)
+    return starts
+
+
 def _run_on(planner: Planner, plan: PlanInput, starts: dict[int, Start], until: int | None) -> Slices[None]:
-    timeline, now = planner.timeline, plan.now
+    timeline, now, shared = planner.timeline, plan.now, planner.pending.shared
+    apart = plan.accounts.ends if plan.accounts else {}
+    ends = sorted(((end, owner) for owner, end in apart.items()), reverse=True)
     while planner.pending.size and until not in starts:
         yield from run_now(planner, now, starts, plan.further)
         window = timeline.calendar.next_change(now)
         later = min(timeline.by_end[0].end if timeline.by_end else inf, planner.wake_at, window)
+        later = min(later, ends[-1][0]) if ends else later
         if later == inf or now >= FOREVER:
             break
         if later == window:
@@ -78,8 +101,12 @@ def _run_on(planner: Planner, plan: PlanInput, starts: dict[int, Start], until: 
             yield
         now = later
         while timeline.by_end and timeline.by_end[0].end <= now:
-            timeline.release(timeline.by_end[0].owner)
+            timeline.release(owner := timeline.by_end[0].owner)
+            if shared and owner not in apart:
+                shared.ledger.release(owner, now)
             yield
+        while shared and ends and ends[-1][0] <= now:
+            shared.ledger.release(ends.pop()[1], now)
 
 
 def shown_time(plan: PlanInput, start: Start | None) -> float | None:

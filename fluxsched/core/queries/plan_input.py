@@ -6,9 +6,10 @@ from copy import copy
 from msgspec import Struct
 from pyroaring import BitMap
 
+from fluxsched.core.accounts.ledger import Holding, Ledger
 from fluxsched.core.engine.core import Core
 from fluxsched.core.gangs.gang import GangEntry
-from fluxsched.core.model.allocation import Allocation, Owner
+from fluxsched.core.model.allocation import FOREVER, JOB, Allocation, Owner
 from fluxsched.core.model.job_state import PARKED
 from fluxsched.core.model.settings import Settings
 from fluxsched.core.model.slices import Slices
@@ -28,6 +29,12 @@ class Preemptor(Struct):
     victims: frozenset[int]
 
 
+class Accounts(Struct):
+    model: Ledger  # the live one, only for its teams and their past
+    holdings: dict[Owner, Holding]
+    ends: dict[Owner, float]  # of the holdings that end otherwise than their allocations
+
+
 class PlanInput(Struct):
     now: float
     settings: Settings
@@ -40,6 +47,7 @@ class PlanInput(Struct):
     planned_starts: dict[int, PlannedStart]
     preemptors: list[Preemptor]
     cut: dict[Owner, list[Allocation]]  # what preemption will make of these allocations
+    accounts: Accounts | None
 
 
 def twin_of(entry: QueueEntry) -> QueueEntry:
@@ -69,9 +77,13 @@ def find_preemptors(core: Core, now: float) -> Slices[list[Preemptor]]:
     return found
 
 
-def freeze(core: Core, now: float, preemptors: list[Preemptor]) -> PlanInput:
+def freeze(core: Core, now: float, preemptors: list[Preemptor], about: QueueEntry | None = None) -> PlanInput:
+    """Of the entries that wait for a quota it takes first those of the same accounts as `about`."""
     state, backfill = core.state, core.state.planner.backfill
     live = [key.entry for key in state.pending.first(state.settings.plan_depth)]
+    if state.ledger:
+        near = about.payer.account if about and about.payer else None
+        live += state.pending.barred(state.settings.plan_depth, near)
     preemptors = [each for each in preemptors if state.pending.in_line(each.planned.entry)]
     cut = core.preemption.plan.spoken_for(now)
     for each in preemptors:
@@ -85,7 +97,25 @@ def freeze(core: Core, now: float, preemptors: list[Preemptor]) -> PlanInput:
     return PlanInput(
         now, state.settings, state.queues, state.timeline.copy(), live, list(map(twin_of, live)),
         _further_members(core, live), backfill.promising, dict(backfill.promises()), preemptors, cut,
+        _accounts(core, state.ledger, now, cut) if state.ledger else None,
     )  # fmt: skip
+
+
+def _accounts(core: Core, ledger: Ledger, now: float, cut: dict[Owner, list[Allocation]]) -> Accounts:
+    state = core.state
+    ends = {owner: min(part.end for part in parts) for owner, parts in cut.items() if parts}
+    ends |= {Owner(JOB, job): core.running[job].expiration or FOREVER for job in state.loans}
+    ends |= {job.owner: now for job in state.jobs.leaving.values()}
+    for each in core.preemption.nominations.values():
+        ends[each.owner] = max(now, each.due(state.jobs)) + each.entry.duration
+    return Accounts(ledger, ledger.holdings.copy(), ends)
+
+
+def twin_for(pending: PendingJobs, entry: QueueEntry) -> QueueEntry:
+    """A copy that a fork can queue."""
+    twin = copy(entry)
+    twin.payer = pending.shared.ledger.like(entry.payer) if pending.shared and entry.payer else None
+    return twin
 
 
 def _further_members(core: Core, entries: list[QueueEntry]) -> dict[int, list[QueueEntry]]:
@@ -101,16 +131,44 @@ def _further_members(core: Core, entries: list[QueueEntry]) -> dict[int, list[Qu
     return further
 
 
+class Fork(Planner):
+    def close(self) -> None:
+        super().close()
+        if self.pending.shared:
+            self.pending.shared.close()
+
+
 def fork(plan: PlanInput, more: Iterable[QueueEntry] = (), promise_all: bool = False) -> Slices[Planner]:
     """A planner of its own. Close it after use: it listens to its timeline, which makes a cycle."""
-    timeline = plan.timeline.copy()
-    pending, planned_starts = PendingJobs(timeline.cluster, timeline.changes), []
-    for count, entry in enumerate([*plan.entries, *more], 1):
-        pending.add(twin := copy(entry))
-        if old := plan.planned_starts.get(entry.id):
-            planned_starts.append(PlannedStart(twin, old.start, old.fit, old.witness))
-        if count % _SLICE_ENTRIES == 0:
-            yield
-    planner = Planner(timeline, pending, plan.queues, plan.settings, promise_all)
+    timeline, accounts = plan.timeline.copy(), plan.accounts
+    ledger = Ledger(accounts.model.directory, timeline.cluster, accounts.model) if accounts else None
+    pending = PendingJobs(timeline.cluster, timeline.changes, ledger)
+    try:
+        planned_starts = yield from _fill(pending, plan, more)
+    except GeneratorExit:
+        if pending.shared:
+            pending.shared.close()
+        raise
+    planner = Fork(timeline, pending, plan.queues, plan.settings, promise_all)
     planner.backfill.adopt(planned_starts)
     return planner
+
+
+def _fill(pending: PendingJobs, plan: PlanInput, more: Iterable[QueueEntry]) -> Slices[list[PlannedStart]]:
+    planned_starts = []
+    if pending.shared and plan.accounts:
+        ledger = pending.shared.ledger
+        for count, (owner, held) in enumerate(plan.accounts.holdings.items(), 1):
+            ledger.hold(owner, Holding(ledger.like(held.payer), held.footprint), plan.now)
+            if count % _SLICE_ENTRIES == 0:
+                yield
+        pending.reorder(plan.now)
+    for count, entry in enumerate([*plan.entries, *more], 1):
+        pending.add(twin := twin_for(pending, entry))
+        if (old := plan.planned_starts.get(entry.id)) and pending.in_line(twin):
+            planned_starts.append(PlannedStart(twin, old.start, old.fit, old.witness))
+        if count % _SLICE_ENTRIES == 0:
+            pending.reorder(plan.now)
+            yield
+    pending.reorder(plan.now)
+    return planned_starts

@@ -9,6 +9,7 @@ from fluxsched.core.matching.shortage import shortage
 from fluxsched.core.model.job_state import NOMINATED, QUEUED
 from fluxsched.core.pending.job_class import JobClass
 from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.queries.quota_reasons import barred_reason
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.formats.errors import counted, quoted
 
@@ -44,6 +45,8 @@ def gang_reason(gang: Gang, numbers: bool) -> str:
 
 def aside_reason(job_class: JobClass, view: FreeIndex | None = None) -> str:
     """With a view, it names the device that is drained."""
+    if job_class.retired:
+        return "the teams have changed, and it is about to be queued again"
     if job_class.shape.refusal:
         return f"{NO_NODE}: {job_class.shape.refusal}"
     if len(job_class.pool.usable) < len(job_class.pool.ranks):
@@ -60,7 +63,7 @@ def plain_reason(core: Core, job: PendingJob, numbers: bool = False) -> str:
         return gang_reason(gang, numbers)
     if entry.state is QUEUED and (job_class := core.state.pending.class_of(entry)).aside:
         return aside_reason(job_class)
-    return BUSY
+    return (entry.payer and entry.state is QUEUED and barred_reason(core, entry)) or BUSY
 
 
 def reason(core: Core, entry: QueueEntry, now: float) -> str:
@@ -73,6 +76,8 @@ def reason(core: Core, entry: QueueEntry, now: float) -> str:
     job_class = state.pending.class_of(entry)
     if job_class.aside:
         return aside_reason(job_class, state.timeline.view)
+    if entry.payer and (barred := barred_reason(core, entry)):
+        return barred
     timeline, pool = state.timeline, job_class.pool
     needs = f"{'needs' if isinstance(entry, PendingJob) else 'its gang needs'} {describe(shape.needs)}"
     if not shape.fits(timeline.view, pool.usable):

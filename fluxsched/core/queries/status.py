@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from fluxsched.core.engine.core import Core
 from fluxsched.core.gangs.gang import Gang
+from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.job import PendingJob
 from fluxsched.core.model.allocation import JOB
 from fluxsched.core.model.amounts import Totals
@@ -66,7 +67,10 @@ def last_told(core: Core, job: PendingJob) -> tuple[str, float | None]:
 def refusal(core: Core, ask: Ask, user: int | None = None) -> str:
     """Why a job would be denied; empty if it would not. It leaves nothing in any cache."""
     state = core.state
-    return state.queues.refusal(ask) or state.hopeless(state.shapes.peek(ask.request, state.scope(ask, user)))
+    shape = state.shapes.peek(ask.request, state.scope(ask, user))
+    if (why := state.queues.refusal(ask) or state.hopeless(shape)) or not state.ledger or user is None:
+        return why
+    return accounting.refusal(state.ledger, ask, user, shape)
 
 
 def free_now(core: Core) -> FreeIndex:

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from pyroaring import BitMap
 
+from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.engine.core import Core
 from fluxsched.core.jobs.job import PendingJob, public_fields
 from fluxsched.core.matching.denial import describe
@@ -21,7 +22,16 @@ from fluxsched.core.model.slices import Slices
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.planning.planner import Planner
 from fluxsched.core.queries.forecast import Start, forecast, run_now, shown_time
-from fluxsched.core.queries.plan_input import PlanInput, find_preemptors, fork, freeze, twin_of
+from fluxsched.core.queries.plan_input import (
+    Accounts,
+    PlanInput,
+    find_preemptors,
+    fork,
+    freeze,
+    twin_for,
+    twin_of,
+)
+from fluxsched.core.queries.quota_reasons import about_lending, barred_reason, barrier_of
 from fluxsched.core.queries.reasons import entry_of, plain_reason, reason
 from fluxsched.core.timeline.timeline import PlannedStart, Timeline
 from fluxsched.core.timeline.witness import Starts, hidden
@@ -29,6 +39,7 @@ from fluxsched.formats.count import Count
 from fluxsched.formats.request import Ask
 
 MOST_BLOCKERS = 20
+_PROBE = 2**64  # the id of a job that is only tried
 _MARGIN = 0.02  # of a variant's time limit, for the time that it takes to submit it
 _LEAST_MARGIN = 5.0
 
@@ -80,29 +91,40 @@ def explain_wait(core: Core, job: PendingJob, now: float) -> Slices[Explanation]
         victims = [each for each in nomination.victims if each in core.running][:MOST_BLOCKERS]
         counts = _count_nodes(state.timeline, entry.shape, entry, now, [])
         return Explanation(text, needs, counts, nomination.due(state.jobs), victims)
-    plan, aside = freeze(core, now, preemptors), not pending.in_line(entry)
+    plan, aside = freeze(core, now, preemptors, entry), not pending.can_run(entry)
+    barrier = barrier_of(core, entry) if entry.payer else None
+    if entry.payer and not aside:
+        text = barred_reason(core, entry, figures=True) or text + about_lending(core, entry, now)
     planned = {each.id for each in plan.entries}
     beyond = [twin_of(key.entry) for key in pending.fronts() if key.id not in planned]
+    in_fork = entry.id in planned or any(each.shape is entry.shape for each in [*plan.entries, *beyond])
     heads = pending.pools.heads(entry.shape.reach) if core.preemption.candidates.all else []
     foreseen = {head.id: core.preemption.plan.peek(head.entry, pool) for head, pool in heads}
     entry, priority = twin_of(entry), job.priority
     with closing((yield from fork(plan, beyond))) as planner:
         if foreseen:
             planner.backfill.foresee = lambda head, pool: foreseen.get(head.id)
-        protected = (
-            None if aside else planner.protected(entry.key(), planner.pending.class_of(entry).pool, now)
-        )
+        entry = twin_for(planner.pending, entry)
+        pool = planner.pending.class_of(entry).pool if in_fork and not aside else None
+        protected = planner.protected(entry.key(), pool, now) if pool else None
         explanation = Explanation(
             text, needs, _count_nodes(planner.timeline, entry.shape, entry, now, protected or [])
         )
         if not aside:
             starts = yield from forecast(plan, until=entry.id)
             explanation.running, explanation.ahead = _blockers(plan, entry, starts)
+            if barrier and plan.accounts:
+                explanation.running, explanation.ahead = _counted_in(plan, plan.accounts, barrier), []
             explanation.t_estimate = shown_time(plan, starts.get(entry.id))
         if not job.ask.gang:
             explanation.largest, explanation.longest = yield from _variants(
                 core, planner, job, priority, scope, now
             )
+        if barrier and not barrier.hard and entry.payer:
+            yield from run_now(planner, now, {}, {})
+            entry.id, entry.payer = _PROBE, entry.payer.ledger.like(entry.payer, firm=False)
+            if _starts_now(planner, entry, now):
+                explanation.reason += "; this job could start now if it were preemptible"
     return explanation
 
 
@@ -148,6 +170,34 @@ def _blockers(plan: PlanInput, entry: QueueEntry, starts: dict[int, Start]) -> t
     return list(islice(running, MOST_BLOCKERS)), ahead[:MOST_BLOCKERS]
 
 
+def _counted_in(plan: PlanInput, accounts: Accounts, gauge: Gauge) -> list[int]:
+    """The running jobs that hold what a quota, limit or cap counts, the first to end first."""
+    running = (
+        each.owner.id
+        for each in plan.timeline.by_end
+        if each.owner.kind is JOB and (held := accounts.holdings.get(each.owner))
+        if gauge in held.payer.account.on_chain and gauge.resource in held.footprint.amounts
+    )
+    return list(islice(running, MOST_BLOCKERS))
+
+
+def _starts_now(planner: Planner, probe: QueueEntry, now: float) -> bool:
+    """It leaves the fork as it was."""
+    pending, promises = planner.pending, list(planner.backfill.promises().values())
+    pending.add(probe)
+    pending.reorder(now)
+    key, pool = probe.key(), pending.class_of(probe).pool
+    fits = pending.in_line(probe) and probe.shape.may_fit(planner.timeline.view, pool.usable)
+    verdict = fits and planner.admit(key, pool, pending.pools.leads(key, pool), now, Budget(UNBOUNDED))
+    pending.remove(probe)
+    if not planner.backfill.promising:
+        planner.backfill.adopt(promises)
+    if not isinstance(verdict, Starts):
+        return False
+    payer = probe.payer
+    return not (payer and payer.barrier(payer.ledger.footprint(planner.timeline.cluster.join(verdict.fit))))
+
+
 def varied(ask: Ask, variant: Variant) -> Ask:
     first, *rest = ask.request.resources
     resources = (replace(first, count=Count(variant.count, variant.count)), *rest)
@@ -158,25 +208,18 @@ def _variants(
     core: Core, planner: Planner, job: PendingJob, priority: int, scope: ShapeScope, now: float
 ) -> Slices[tuple[Variant | None, Variant | None]]:
     """The most of it that would start now with its time limit, and the longest limit for all of it."""
-    first, queue, pending = job.ask.request.resources[0], core.state.queues[job.ask.queue], planner.pending
+    first, queue = job.ask.request.resources[0], core.state.queues[job.ask.queue]
     yield from run_now(planner, now, {}, {})
-    promises = list(planner.backfill.promises().values())
 
     def starts(count: int, duration: float) -> bool:
         ask = varied(job.ask, Variant(first.type, count, duration))
         shape = core.state.shapes.peek(ask.request, scope)
         if shape.refusal or duration > queue.longest:
             return False
-        probe = PendingJob(2**64, PARKED, priority, now, queue.duration(ask), shape, ask=ask, user=job.user)
+        probe = PendingJob(_PROBE, PARKED, priority, now, queue.duration(ask), shape, ask=ask, user=job.user)
         probe.rank = queue.rank(public_fields(probe, ask, shape, probe.duration))
-        pending.add(probe)
-        key, pool = probe.key(), pending.class_of(probe).pool
-        fits = pending.in_line(probe) and shape.may_fit(planner.timeline.view, pool.usable)
-        verdict = fits and planner.admit(key, pool, pending.pools.leads(key, pool), now, Budget(UNBOUNDED))
-        pending.remove(probe)
-        if not planner.backfill.promising:
-            planner.backfill.adopt(promises)
-        return isinstance(verdict, Starts)
+        probe.payer = job.payer
+        return _starts_now(planner, twin_for(planner.pending, probe), now)
 
     def most(top: int, test: Callable[[int], bool]) -> Slices[int]:
         low = 0

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 Payer = tuple[str, int]  # team and user
 
+_BRIEF = 1.0  # seconds within which a payer's spans are stored as one
+
 
 class Held(NamedTuple):
     nodes: int = 0  # once for each job on them
@@ -48,6 +50,8 @@ class Meter:
         self.spans: list[Span] = []  # these two are still to be stored
         self.changed: set[Payer] = set()
         self._known_until = known_until
+        self.told_until = known_until  # its user sets it, once it has told all that happened up to then
+        self._latest: dict[Payer, int] = {}  # where in `spans`
         for payer, balance in balances.items():
             if balance.nodes or balance.jobs:
                 self._close(payer, known_until)
@@ -64,17 +68,29 @@ class Meter:
     def _passed(self, seconds: float) -> float:
         return -expm1(-log(2) * max(0.0, seconds) / self.half_life)
 
-    def open_span(self, payer: Payer, now: float) -> Span:
+    def _open_span(self, payer: Payer, now: float) -> Span:
         balance = self.balances[payer]
         seconds = max(0.0, now - balance.since)
         used = (balance.millicores * seconds / 1000, balance.milligpus * seconds / 1000)
         return Span(*payer, balance.since, balance.since + seconds, *used, balance.jobs)
 
+    def _keep(self, span: Span) -> None:
+        at = self._latest.get(span[:2])
+        if at is not None and (last := self.spans[at]).start <= span.start and span.end - last.start < _BRIEF:
+            used = (last.core_seconds + span.core_seconds, last.gpu_seconds + span.gpu_seconds)
+            self.spans[at] = Span(*last[:3], span.end, *used, last.jobs + span.jobs)
+        else:
+            self._latest[span[:2]] = len(self.spans)
+            self.spans.append(span)
+
+    def stored(self) -> None:
+        self.spans, self.changed, self._latest = [], set(), {}
+
     def _close(self, payer: Payer, now: float) -> Balance:
         balance = self.balances.get(payer) or self.balances.setdefault(payer, Balance(now))
         if now > balance.since:
             if balance.nodes or balance.jobs:
-                self.spans.append(self.open_span(payer, now))
+                self._keep(self._open_span(payer, now))
             balance.mean_cores, balance.mean_gpus = self.means(balance, now)
             balance.since, balance.jobs = now, 0
         self.changed.add(payer)
@@ -101,7 +117,7 @@ class Meter:
             balance.jobs += begun
             return
         cores, gpus = held.millicores / 1000, held.milligpus / 1000
-        self.spans.append(Span(*payer, now - missed, now, cores * missed, gpus * missed, begun))
+        self._keep(Span(*payer, now - missed, now, cores * missed, gpus * missed, begun))
         balance.mean_cores += cores * self._passed(missed)
         balance.mean_gpus += gpus * self._passed(missed)
 

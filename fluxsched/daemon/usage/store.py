@@ -1,6 +1,7 @@
 """`usage.sqlite`: spans of usage, which are never pruned, and each payer's balance."""
 
 import sqlite3
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -53,10 +54,11 @@ Totals = dict[str | int, tuple[float, float, int]]
 
 
 class UsageStore:
-    """Any one thread at a time may use it. After its start it raises sqlite3.Error."""
+    """Threads may share it. After its start it raises sqlite3.Error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock = threading.Lock()
         try:
             self._db = db = sqlite3.connect(path, check_same_thread=False)
             version = db.execute("PRAGMA user_version").fetchone()[0]
@@ -76,14 +78,14 @@ class UsageStore:
 
     def save(self, spans: Iterable[Span], balances: Iterable[tuple[object, ...]], now: float) -> None:
         """Each balance is a payer followed by its fields. All reach the disk, or none."""
-        with self._db as db:
+        with self._lock, self._db as db:
             db.executemany(_ADD_SPAN, spans)
             db.executemany("REPLACE INTO balances VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", balances)
             db.execute("UPDATE progress SET known_until = ?", (now,))
 
     def merge_old(self, now: float) -> None:
         """However many short jobs ran, a payer keeps two spans an hour at most."""
-        with self._db as db:
+        with self._lock, self._db as db:
             (done,) = db.execute("SELECT merged_until FROM progress").fetchone()
             period = (done, (now - _EXACT_FOR) // HOUR * HOUR)
             if done < period[1]:
@@ -95,8 +97,10 @@ class UsageStore:
     def totals(self, by: Literal["team", "user"], since: float, until: float, now: float) -> Totals:
         """With what is still held, up to `now`."""
         query = _TOTALS.format(by=by, spans=_ALL_SPANS)
-        rows = self._db.execute(query, {"since": since, "until": until, "now": now})
+        with self._lock:
+            rows = self._db.execute(query, {"since": since, "until": until, "now": now}).fetchall()
         return {name: (cores, gpus, int(jobs)) for name, cores, gpus, jobs in rows}
 
     def close(self) -> None:
-        self._db.close()
+        with self._lock:
+            self._db.close()
