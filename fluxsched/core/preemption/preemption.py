@@ -147,11 +147,6 @@ class Preemption:
 
     def keep(self) -> None:
         """Keep what has come free for its nominee, before anybody else can take it."""
-        if not self._listening:  # until now it has had nothing to keep true
-            self._listening = True
-            self._state.changes.subscribe(
-                self.on_change, Joined, Left, Released, Retimed, Delayed, Moved, NodesChanged
-            )
         self.pauses.check_deadlines()
         for nomination in self.nominations.values():
             self._keep(nomination)
@@ -233,6 +228,11 @@ class Preemption:
 
         Until the planner has run (`planned`), stop at an entry that fits as things are: it chooses first.
         """
+        if not self._listening:  # until now it has had nothing to keep true
+            self._listening = True
+            self._state.changes.subscribe(
+                self.on_change, Joined, Left, Released, Retimed, Delayed, Moved, NodesChanged
+            )
         state, pending, claimants = self._state, self._state.pending, self.candidates.claimants
         while self._ripening and self._ripening[0][0] <= state.now:
             time, job = heappop(self._ripening)
