@@ -54,6 +54,7 @@ class Core:
         self._machine = Machine(state, self._rechecks, self._reservations)
         self._restored: list[events.Restore] | None = []  # None after the Recall
         self._hold_until = 0.0
+        self._rested = False  # the last turn left nothing to do
 
     @property
     def settings(self) -> Settings:
@@ -98,6 +99,8 @@ class Core:
         budget = Budget(_TURN_STEPS)
         if calendar.ends and self._reservations.pass_time(now):
             self.version += 1
+        if state.ledger:
+            state.planner.hurried = self._rested
         if rechecks.stale:
             rechecks.recheck_classes(budget)
         if rechecks.unfiled and not rechecks.stale:
@@ -119,6 +122,7 @@ class Core:
         if rechecks.stale or rechecks.unfiled:
             wake_at = now
         self.wake_at = min(wake_at, calendar.next_change(now)) if calendar.ends else wake_at
+        self._rested = wake_at > now
         if not state.outbox:
             return []
         self.version += 1
@@ -145,6 +149,8 @@ class Core:
                     preemption.resume()
                 if not gangs.marked and planner.idle:
                     return max(now, min(planner.wake_at, gangs.wake_at, preemption.wake_at))
+            elif planner.hurried:
+                break
             budget.steps -= _ROUND_STEPS
         return now
 
@@ -226,7 +232,7 @@ class Core:
         self._rechecks.prune()
         snapshots.rebuild(self._lifecycle, unbuilt)
         self._reservations.seen_until = -inf
-        self.wake_at = self.state.now
+        self.wake_at, self._rested = self.state.now, False
 
     def checkpoint(self) -> tuple[Snapshot, Iterator[Waiting]]:
         """For a core that is `at_rest`. The snapshot's waiting jobs come apart, and may be read in slices."""

@@ -62,6 +62,7 @@ class Planner:
         self._held: dict[JobClass, None] = {}  # they fit, but a plan keeps them back
         self._horizons: dict[str, SortKey] = {}
         self.halted = False  # set while an entry starts, to end the run there
+        self.hurried = False  # a start ends the run, so that it goes out before the accounts are reordered
         self._admission = Admission(timeline, pending.shared) if pending.shared else None
         timeline.changes.subscribe(
             self.on_change, Joined, Left, Reordered, Released, Retimed, Moved, NodesChanged
@@ -340,7 +341,10 @@ class Planner:
         if gauge:
             self.timeline.changes.announce(Delayed())
             self.halted |= self.backfill.promising  # its table is gone
-        self.pending.reorder(now)
+        if chosen and self.hurried:
+            self.halted = True
+        else:
+            self.pending.reorder(now)
 
     def _keep_back(self, job_class: JobClass, limit: float, in_order: bool) -> None:
         """No longer job of this shape could start either, so go on with the first that is short enough."""

@@ -13,7 +13,7 @@ from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
-from fluxsched.core.model.changes import Change, Delayed, Moved, NodesChanged, Released, Retimed
+from fluxsched.core.model.changes import Change, Delayed, Held, Moved, NodesChanged, Released, Retimed
 from fluxsched.core.model.job_state import LEAVING, NOMINATED, PARKED, PAUSED, PAUSING
 from fluxsched.core.model.placement import NOTHING, Placement
 from fluxsched.core.pending.job_class import JobClass, NodePool
@@ -76,6 +76,8 @@ class Preemption:
     def on_change(self, change: Change) -> None:
         if type(change) is Left and change.starts:
             return  # `next_after` sees to that, at less cost
+        if type(change) is Held:
+            return self.plan.taken(change.allocation) if self._state.ledger else None
         self._stale = True
         if type(change) is not Joined:
             self._hopeless.clear()
@@ -94,7 +96,7 @@ class Preemption:
     def next_after(self, entry: QueueEntry, in_order: bool) -> bool:
         """The planner has started an entry. Returns whether any that could preempt is still to be seen."""
         self._again = True
-        if in_order:
+        if in_order and not entry.payer:
             self.plan.forget()
         self._hope_for(self._state.pending.class_of(entry).first)
         return bool(self._hopefuls)
@@ -231,7 +233,7 @@ class Preemption:
         if not self._listening:  # until now it has had nothing to keep true
             self._listening = True
             self._state.changes.subscribe(
-                self.on_change, Joined, Left, Released, Retimed, Delayed, Moved, NodesChanged
+                self.on_change, Joined, Left, Held, Released, Retimed, Delayed, Moved, NodesChanged
             )
         state, pending, claimants = self._state, self._state.pending, self.candidates.claimants
         while self._ripening and self._ripening[0][0] <= state.now:

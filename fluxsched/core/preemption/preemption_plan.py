@@ -1,6 +1,10 @@
 """What preemption means for the plan: room that is spoken for, and victims that will give way later."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import chain, count
+from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from pyroaring import BitMap
@@ -20,6 +24,7 @@ from fluxsched.core.preemption.victims import Trial, Victim, enough, prune
 from fluxsched.core.timeline.timeline import PlannedStart
 from fluxsched.core.timeline.witness import thrifty
 
+_FIRST_LOOK = 16  # borrowed jobs, and ends of jobs; each further look takes eight times as many
 _JOBS_FOR_A_FREE = 32  # how many running jobs a free may cost a look at, on average
 
 
@@ -40,7 +45,7 @@ class PreemptionPlan:
     ) -> None:
         self._state, self._holdings, self._gangs = state, holdings, gangs
         self._candidates, self._nominations = candidates, nominations
-        self.known: dict[int, PlannedStart | None] = {}  # by head
+        self.known: dict[object, PlannedStart | None] = {}  # by `_case`
         self._frees = 0
 
     def forget(self) -> None:
@@ -53,16 +58,34 @@ class PreemptionPlan:
         if self._frees * _JOBS_FOR_A_FREE >= len(self._state.jobs.running):
             self.forget()
 
+    def taken(self, held: Allocation) -> None:
+        """Under accounts, where heads change with every start, only what it spoils is forgotten."""
+        common = self._state.cluster.common
+        for case, planned in list(self.known.items()):
+            if planned and held.end > planned.start and common(planned.witness, held.placement):
+                del self.known[case]
+
+    def _case(self, head: QueueEntry) -> object:
+        """What heads that would preempt alike have in common."""
+        if head.payer is None:
+            return head.id
+        candidates, team = self._candidates, head.payer.account.team
+        rights = (team, head.priority) if head.priority > candidates.threshold else team.parent
+        duration = head.duration if self._state.timeline.calendar.ends else 0
+        return head.shape, rights, head.preempts, candidates.may_reclaim(head), duration
+
     def foresee(self, head: QueueEntry, pool: NodePool) -> PlannedStart | None:
         """The start of a head that will preempt, sooner than it could start otherwise."""
-        planned = self.known[head.id] = self.peek(head, pool)
+        planned = self.known[self._case(head)] = self.peek(head, pool)
         return planned
 
     def peek(self, head: QueueEntry, pool: NodePool) -> PlannedStart | None:
         """As `foresee`, for a question that must change nothing."""
-        old = self.known.get(head.id)
-        if old.entry is head and old.start > self._state.now if old else head.id in self.known:
-            return old
+        old = self.known.get(case := self._case(head))
+        if old is None and case in self.known:
+            return None
+        if old and old.start > self._state.now and (old.entry is head or head.payer):
+            return old if old.entry is head else PlannedStart(head, old.start, old.fit, old.witness)
         found = self.find(head, pool.usable, self._state.now)
         return found[0] if found else None
 
@@ -95,20 +118,16 @@ class PreemptionPlan:
     def find(self, entry: QueueEntry, nodes: BitMap, now: float) -> tuple[PlannedStart, list[Victim]] | None:
         """The first time to come at which the entry fits, if it needs victims then. Only reads."""
         state, timeline = self._state, self._state.timeline
-        if not (self._candidates.may_gain(entry) and (giving_way := self._giving_way(entry, nodes))):
+        if not self._candidates.may_gain(entry):
             return None
-        trial = Trial(entry.shape, timeline.view.copy(), nodes)
-        if trial.fits():
-            return None
-        spoken_for, steps = self.spoken_for(now), []
-        for allocation in timeline.by_end:
-            for part in spoken_for.get(allocation.owner, (allocation,)):
-                jobs = (state.jobs.running[part.owner.id],) if part.owner in giving_way else ()
-                time = min(part.end, max(now, giving_way[part.owner])) if jobs else part.end
-                steps.append(_Step(time, part.end, Victim(jobs, part.placement, 1, 0)))
-        steps.sort(key=lambda step: step.time)
-        done = enough(trial, [step.victim for step in steps], lambda at: steps[at].time > steps[at - 1].time)
-        if not done or not now < (time := steps[done - 1].time) < FOREVER:
+        trial, done = None, 0
+        for giving_way, horizon in self._looks(entry, nodes):
+            if (trial := trial or Trial(entry.shape, timeline.view.copy(), nodes)).fits():
+                return None
+            steps = self._steps(giving_way, horizon, now)
+            if done := _enough_by_a_time(trial, steps):
+                break
+        if not (trial and done and now < (time := steps[done - 1].time) < FOREVER):
             return None
         victims = prune(trial, [step.victim for step in steps[:done] if step.end > time])
         if not victims or not self._candidates.gangs_allow([each.jobs[0] for each in victims], entry, time):
@@ -117,17 +136,46 @@ class PreemptionPlan:
         fit = thrifty(entry.shape, trial.view, allowed, timeline.view.idle)
         return (PlannedStart(entry, time, fit, state.cluster.join(fit)), victims) if fit else None
 
-    def _giving_way(self, entry: QueueEntry, nodes: BitMap) -> dict[Owner, float]:
-        """From when each job may give way to the entry. A gang's minimum waits for all members."""
-        known = self._candidates.all
-        if entry.payer:
-            search = Reclaiming(self._state, self._gangs, self._candidates, entry)
-            victims = self._candidates.preemptible(entry, nodes, FOREVER, (), search.pool())
-            victims.sort(key=lambda victim: max(known[job.id].preemptible_at for job in victim.jobs))
+    def _steps(self, giving_way: dict[Owner, float], horizon: float, now: float) -> list[_Step]:
+        """All that can be had up to the horizon, in the order of time."""
+        timeline, running = self._state.timeline, self._state.jobs.running
+        spoken_for, steps = self.spoken_for(now), []
+        ending = timeline.by_end[: bisect_right(timeline.by_end, horizon, key=attrgetter("end"))]
+        later = filter(None, map(timeline.allocations.get, giving_way))
+        for allocation in [*ending, *(each for each in later if each.end > horizon)]:
+            for part in spoken_for.get(allocation.owner, (allocation,)):
+                jobs = (running[part.owner.id],) if part.owner in giving_way else ()
+                time = min(part.end, max(now, giving_way[part.owner])) if jobs else part.end
+                if time <= max(horizon, now):
+                    steps.append(_Step(time, part.end, Victim(jobs, part.placement, 1, 0)))
+        return sorted(steps, key=attrgetter("time"))
+
+    def _looks(self, entry: QueueEntry, nodes: BitMap) -> Iterator[tuple[dict[Owner, float], float]]:
+        """Who may give way up to a horizon. Teams are slow to ask, so under accounts it recedes in steps."""
+        candidates, by_end = self._candidates, self._state.timeline.by_end
+        if not entry.payer:
+            if giving_way := self._giving_way(candidates.preemptible(entry, nodes, FOREVER)):
+                yield giving_way, inf
+            return
+        search = Reclaiming(self._state, self._gangs, candidates, entry)
+        jobs, count = sorted(search.suspects(), key=attrgetter("preemptible_at")), _FIRST_LOOK
+        while jobs:
+            horizon = by_end[count].end if count < len(by_end) else inf
+            horizon = min(horizon, jobs[count].preemptible_at) if count < len(jobs) else horizon
+            victims = candidates.preemptible(entry, nodes, FOREVER, (), search.allowed(jobs[:count]))
+            victims.sort(key=lambda each: max(candidates.all[job.id].preemptible_at for job in each.jobs))
             refused = set(search.refused(victims))
-            victims = [victim for victim in victims if victim not in refused]
-        else:
-            victims = self._candidates.preemptible(entry, nodes, FOREVER)
+            giving_way = self._giving_way([each for each in victims if each not in refused])
+            if not giving_way and count >= len(jobs):
+                return
+            yield giving_way, horizon
+            if horizon == inf:
+                return
+            count *= 8
+
+    def _giving_way(self, victims: list[Victim]) -> dict[Owner, float]:
+        """From when each job may give way. A gang's minimum waits for all members."""
+        known = self._candidates.all
         since = {job.owner: known[job.id].preemptible_at for victim in victims for job in victim.jobs}
         last: dict[object, float] = {}
         for owner, time in since.items():
@@ -137,3 +185,7 @@ class PreemptionPlan:
             if victim.firm and (gang := victim.jobs[0].gang):
                 since.update((job.owner, last[gang]) for job in victim.jobs)
         return since and since | {job.owner: 0.0 for job in self._state.jobs.leaving.values()}
+
+
+def _enough_by_a_time(trial: Trial, steps: list[_Step]) -> int:
+    return enough(trial, [step.victim for step in steps], lambda at: steps[at].time > steps[at - 1].time)

@@ -53,25 +53,24 @@ class Reclaiming:
         claim.count(self._holdings(self._state.jobs.leaving.values()), -1)
         return claim
 
-    def _allowed(self, claim: Claim, jobs: Iterable[Preemptible]) -> list[Preemptible]:
-        holdings = self._ledger.holdings
+    def allowed(self, jobs: Iterable[Preemptible], claim: Claim | None = None) -> list[Preemptible]:
+        """Those that could each give way, now or once their time has come."""
+        holdings, claim = self._ledger.holdings, claim or self._claim()
         return [
             each
             for each in jobs
             if (held := holdings.get(each.job.owner)) and claim.may_preempt([held], each.job.priority)
         ]
 
-    def pool(self) -> list[Preemptible]:
-        """The jobs that could each give way, now or once their time has come."""
+    def suspects(self) -> list[Preemptible]:
+        """All that `allowed` could let through, found without asking any team."""
         candidates, entry = self._candidates, self._entry
-        if not (entry.preempts and self._state.settings.preemption):
+        if not (candidates.claimants and entry.preempts and self._state.settings.preemption):
             return []
-        if entry.priority > candidates.threshold:
-            return self._allowed(self._claim(), candidates.all.values())
-        assert candidates.claimants
-        return self._allowed(
-            self._claim(), candidates.claimants.borrowed() if candidates.may_reclaim(entry) else ()
-        )
+        borrowed = candidates.claimants.borrowed() if candidates.may_reclaim(entry) else []
+        lower = candidates.all.values() if entry.priority > candidates.threshold else ()
+        jobs = [*borrowed, *(each for each in lower if each.job.priority < entry.priority)]
+        return list({each.job.id: each for each in jobs}.values())
 
     def _going(self, victim: Victim) -> Iterator[RunningJob]:
         """A gang's minimum takes its other members with it."""
@@ -148,7 +147,7 @@ class Reclaiming:
             for each in self._payer.account.on_chain
         ):
             return None
-        pool = [each for each in self.pool() if each.preemptible_at <= now]
+        pool = self.allowed(each for each in self.suspects() if each.preemptible_at <= now)
         if (relief := self._relief(pool, barred)) is None:
             return None
         going = {job.id for victim in relief for job in victim.jobs}
@@ -191,7 +190,7 @@ class Reclaiming:
             among = [each for each in among if each.job.id not in ruled_out]
             if rounds >= _CAREFUL_ROUNDS:
                 kept = {job.id for victim in victims for job in victim.jobs}
-                kept.update(each.job.id for each in self._allowed(claim, among))
+                kept.update(each.job.id for each in self.allowed(among, claim))
                 among = [each for each in among if each.job.id in kept]
         return None
 
