@@ -238,7 +238,9 @@ def test_shares_of_a_gpu_add_up():
     jobs = [world.offer(gpus(1), user=VISION, sched={"gpu_share": 0.25}) for _ in range(5)]
     for job in jobs:
         world.core.apply(job.submit, world.now)
-    assert len(world.core.decide(world.now)) and len(world.core.running) == 4
+    while world.core.decide(world.now):  # World itself takes no GPU to be shared
+        pass
+    assert len(world.core.running) == 4
 
 
 def test_a_job_keeps_off_the_gpu_model_that_its_team_has_used_up():

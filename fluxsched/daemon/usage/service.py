@@ -85,12 +85,19 @@ class UsageService:
                 meter.release(record.id, now)
             self._news.set()
 
+        def count_all() -> None:
+            running = {
+                job.record.id: job.record for job in service.manager.index.jobs.values() if job.record.R
+            }
+            self._history.meter.keep_only(running, time.time())
+            for record in running.values():
+                changed(record, True)
+
         if self._directory.settings:
             log.warning("teams, caps and fair share take effect only in the configuration of `serve`")
         service.manager.on_holding.append(changed)
-        for job in service.manager.index.jobs.values():
-            if job.record.R:
-                changed(job.record, True)
+        service.after_going_back.append(count_all)
+        count_all()
 
     def _meter(self, core: Core, now: float, job: RunningJob, placement: Placement) -> None:
         if not placement or job.user == NOBODY:
