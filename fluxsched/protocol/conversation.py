@@ -42,7 +42,7 @@ from fluxsched.protocol.services import Taken, register
 from fluxsched.protocol.signals import Signals
 from fluxsched.protocol.standing import check_standing
 
-_WORK_A_TURN = 512  # small requests
+_WORK_A_TURN = 256  # small requests
 _BYTES_A_REQUEST = (
     2**14
 )  # a larger one counts as several, so that neither a turn nor the backlog grows with it

@@ -98,6 +98,7 @@ class Requests:
             alloc = _read_alloc(message.payload)
             submitted = now if alloc.t_submit is None else alloc.t_submit
             ask = parse_jobspec(alloc.jobspec)
+            self._signals.resubmissions.check(alloc.jobspec)
             if self.check_queue:
                 self.check_queue(ask.queue, message)
             self._core.apply(events.Submit(alloc.id, ask, alloc.userid, alloc.priority, submitted), now)

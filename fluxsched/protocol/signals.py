@@ -13,6 +13,7 @@ from fluxsched.core import LEAVING, STOPPED, Continue, Core, Event, Evict, Hiber
 from fluxsched.protocol.decoding import reader
 from fluxsched.protocol.message import ROLE_OWNER, Message, shown
 from fluxsched.protocol.payloads import HibernateRequest, KillRequest, RaiseRequest
+from fluxsched.protocol.resubmission import Resubmissions
 from fluxsched.protocol.rpc import Rpc
 
 Signal = Evict | Stop | Continue | Hibernate
@@ -41,6 +42,7 @@ class Signals:
         self._checking: set[int] = set()
         self._listening_by: dict[int, float] = {}  # when each one's shell can be taken to hear signals
         self._requeueing: set[int] = set()  # the job manager itself ends their grace time
+        self.resubmissions = Resubmissions(rpc)
         self._now = 0.0
         self.wake_at = inf
 
@@ -125,15 +127,18 @@ class Signals:
             return
         if not response.aux:
             self._requeueing.add(job)
+        elif response.aux == errno.ENOSYS and self._has_job_info:
+            left = (self._core.running[job].expiration or inf) - self._now
+            self.resubmissions.hibernate(job, left if left < inf else None, partial(self._moved, decision))
         elif response.aux == errno.ENOSYS:
-            if self._has_job_info:  # a job that exits within its grace time would otherwise never say why
-                note = (
-                    f"{decision.note}: it is told to hibernate, and Flux cannot requeue it: submit it again"
-                )
-                self._raise(job, _NOTICE, note)
             self._kill(job, decision.signal)
         else:
             _logged(job, response)  # it is ended when its grace time is over
+
+    def _moved(self, decision: Hibernate, fate: str) -> None:
+        """The notice comes first: a job that exits within its grace time would otherwise never say why."""
+        self._raise(decision.id, _NOTICE, f"{decision.note}: it is told to hibernate, and {fate}")
+        self._kill(decision.id, decision.signal)
 
 
 def _logged(job: int, response: Message) -> None:

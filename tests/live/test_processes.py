@@ -105,9 +105,8 @@ def test_a_hibernated_job_leaves_a_checkpoint_from_which_a_resubmission_finishes
     urgent = flux.run("-n2")
     saved = counted()[-1]
     flux.event(weak, "clean")
-    assert "cannot requeue" in flux.field(weak, "exception.note")
+    again = flux.field(weak, "exception.note").partition("it goes on as ")[2]
     flux(f"cancel {urgent}")
-    again, _ = counter(flux, "hibernated", "hibernate")
     assert flux.event(again, "finish")["context"]["status"] == 0
     assert counted() == list(range(1, saved + 6))
 

@@ -145,7 +145,7 @@ def test_switching_to_fluxion_and_back_leaves_jobs_running(flux):
     refused = flux.attempt(command("serve", "--flux"))
     assert refused.returncode == 1 and refused.stderr.count("\n") == 1 and "--replace" in refused.stderr
     flux.serve("--replace")
-    assert "fluxion" not in flux("module list") and "busy" in flux.reason(waiting)
+    assert "qmanager" not in flux("module list") and "busy" in flux.reason(waiting)
     assert flux.field(f"{ours} {theirs}", "state").split() == ["RUN", "RUN"]
     flux(f"cancel {ours} {theirs}")
     flux.started(waiting)

@@ -110,6 +110,7 @@ def test_without_the_extension_the_scheduler_signals_and_ends_a_hibernating_job(
 
 def test_beside_flux_a_job_that_exits_in_time_still_says_why(flux):
     del flux.errors["job-info.lookup"]
+    flux.errors |= dict.fromkeys(("job-list.list", "job-list.list-id"), errno.ENOSYS)
     flux.eventlog = SHELL_IS_UP
     weak, _ = flux.run(nodes(4), **HIBERNATING), flux.waiting(nodes(1))
     (notice,) = weak.exceptions
