@@ -278,10 +278,13 @@ class Simulator:
         for job_id, holder in self._holders.items():
             outcome.end[job_id - 1] = holder.since
         outcome.evicted.update(job_id - 1 for job_id in (*self._holders, *self._requeued))
+        stranded = "still waiting when nothing more could happen"
+        if self.core.settings.accounts.teams:
+            stranded += " (a job that is larger than its team's quota needs --preempt, to borrow)"
         for index, job in enumerate(self._jobs):
             if job.leaves is not None:
                 outcome.start[index] = outcome.end[index] = math.nan
                 outcome.breaks.pop(index, None)
             elif math.isnan(outcome.start[index]) and index not in outcome.denied:
-                outcome.unserved["still waiting when nothing more could happen"] += 1
+                outcome.unserved[stranded] += 1
         return outcome

@@ -35,12 +35,13 @@ def test_each_team_has_its_waits_and_gpu_hours(replay, cli, files):
     trace = (
         "submit,run,gpus,user,account\n0,3600,2,bob,\n0,1800,2,alice,other\n0,900,4,bob,vision\n0,60,1,eve,\n"
     )
-    figures, rows = replay(*files(trace, config=TEAMS))
+    arguments = files(trace, "cores = 8\ngpus = 9", TEAMS)
+    figures, rows = replay(*arguments)
     assert [row["team"] for row in rows.values()] == ["speech", "vision", "vision", ""]
     teams = figures["teams"]
     assert (teams["speech"]["gpu_hours"], teams["vision"]["gpu_hours"], teams["vision"]["jobs"]) == (2, 2, 2)
-    assert teams[""]["mean_wait"] == 900 and "nobody-here" in figures["notes"][-1]
-    assert "(none)" in cli(*files(trace, config=TEAMS)).stdout
+    assert teams[""]["jobs"] == 1 and "nobody-here" in figures["notes"][-1]
+    assert "(none)" in cli(*arguments).stdout
 
 
 def test_a_bad_configuration_is_refused_by_its_key(cli, files):
@@ -102,3 +103,19 @@ def test_alibabas_lists_of_pods_and_nodes(replay, tmp_path):
     assert {name: row["start"] for name, row in rows.items()} == {"a": 0, "b": 0, "c": 100, "d": 2, "e": 52}
     assert figures["machine"] == {"nodes": 2, "cores": 5, "gpus": 2} and figures["skipped"] == 1
     assert figures["core_hours"] * HOUR == pytest.approx(150 + 100 + 10)
+
+
+def test_a_larger_quota_shortens_a_teams_wait_and_preemptible_jobs_borrow(replay, files):
+    trace = "submit,run,gpus,user\n" + f"0,{HOUR},2,bob\n" * 3 + f"600,{HOUR},6,alice\n"
+    assert starts(replay(*files(trace, config=TEAMS))[1]) == [0, HOUR, 2 * HOUR, 600]
+    more = files(trace, "cores = 16\ngpus = 10", TEAMS.replace("gpus = 2", "gpus = 4"))
+    assert replay(*more)[0]["teams"]["speech"]["max_wait"] == HOUR
+    figures, rows = replay(*files(trace, config=TEAMS), "--preempt", "cancel", "--requeue")
+    assert starts(rows) == [0, 0, 0, 600] and all(row["finished"] for row in rows.values())
+    assert (figures["teams"]["speech"]["preempted"], figures["teams"]["vision"]["max_wait"]) == (2, 0)
+
+
+def test_fair_share_lets_a_second_user_pass_a_burst(replay, files):
+    trace = "submit,run,gpus,user\n" + "0,100,8,ann\n" * 5 + "1,100,8,bob\n"
+    assert starts(replay(*files(trace))[1])[-1] == 500
+    assert starts(replay(*files(trace, config="[manager]\nfair_share = true"))[1])[-1] == 100

@@ -1,6 +1,7 @@
 """A daemon's journal as a trace of its jobs, and of what happened to its machine."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from fluxsched.core import (
     Grant,
     Hibernate,
     Inventory,
+    Refused,
     Reservation,
     Running,
     Settings,
@@ -68,6 +70,7 @@ class _Reader:
         self.active: dict[int, _Life] = {}
         self.inventories: list[tuple[float, Inventory]] = []
         self.reserved: set[tuple[str, float, float]] = set()
+        self.joined: dict[int, list[events.AddNodes]] = {}  # by the index of the inventory
         self.drained: dict[Device, None] = {}
         self.now = 0.0
 
@@ -77,6 +80,8 @@ class _Reader:
         self.active = {}
         self.trace.settings = snapshot.settings
         self.inventories.append((now, snapshot.inventory))
+        if drained := snapshot.inventory.topology.drained:
+            self.told(events.Drain(tuple(device for device, _ in drained)), now)
         self._reserve(snapshot.reservations, now)
         for waiting in snapshot.waiting:
             self._meet(waiting, waiting.submitted)
@@ -133,7 +138,12 @@ class _Reader:
             case events.Drain():
                 self.drained.update(dict.fromkeys(event.devices))
                 self.trace.events.append((now, event))
-            case events.Unreserve() | events.Undrain() | events.AddNodes():
+            case events.AddNodes():
+                self.joined.setdefault(len(self.inventories) - 1, []).append(event)
+                self.trace.events.append((now, event))
+            case events.Configure():
+                self.trace.settings = event.settings
+            case events.Unreserve() | events.Undrain():
                 self.trace.events.append((now, event))
 
     def decided(self, decision: Decision, now: float) -> None:
@@ -164,13 +174,25 @@ class _Reader:
 
     def _set_machine(self) -> None:
         """The largest that the daemon had. It is all up at the end, for a policy that takes longer."""
-        largest = max((inventory for _, inventory in self.inventories), key=lambda each: totals(each.entries))
+        grown = (_grown(each, self.joined.get(index)) for index, (_, each) in enumerate(self.inventories))
+        largest = max(grown, key=lambda each: totals(each.entries))
         ranks = _ranks(largest)
-        self.trace.inventory = replace(largest, up=ranks, expiration=0.0)
+        topology = replace(largest.topology, drained=[])
+        self.trace.inventory = replace(largest, up=ranks, expiration=0.0, topology=topology)
         states = [(now, events.Update(each.up & ranks, ranks - each.up)) for now, each in self.inventories]
         self.trace.events = [*states, *self.trace.events, (self.now, events.Update(up=ranks))]
         if self.drained:
             self.trace.events.append((self.now, events.Undrain(tuple(self.drained))))
+
+
+def _grown(inventory: Inventory, joined: list[events.AddNodes] | None) -> Inventory:
+    if not joined:
+        return inventory
+    core = Core(Settings(), inventory)
+    for event in joined:
+        with suppress(Refused):
+            core.apply(event, 0.0)
+    return core.cluster.inventory()
 
 
 def _ranks(inventory: Inventory) -> BitMap:
