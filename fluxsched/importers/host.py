@@ -8,7 +8,7 @@ from pathlib import Path
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.idset import bits
 from fluxsched.importers.node import Node, Numa
-from fluxsched.importers.sources.numbers import cpu_list, optional
+from fluxsched.importers.numbers import cpu_list, optional
 
 
 class Host:

@@ -6,8 +6,9 @@ import pytest
 
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.formats.idset import bits
-from fluxsched.importers.discovery import cpus_of_cores, discover
+from fluxsched.importers.discovery import discover
 from fluxsched.importers.host import Host
+from fluxsched.importers.job_environment import cpus_of_cores
 from tests.formats.samples import domains
 from tests.importers import samples
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.text import name_of, read_text
+from fluxsched.importers.numbers import whole
 from fluxsched.importers.slurm.topology import Names, SlurmTopology
-from fluxsched.importers.sources.numbers import whole
 
 MAX_TEXT = 2**24  # of all the files together
 MAX_FILES = 4096

@@ -10,7 +10,7 @@ from fluxsched.importers.gpus import Gpus
 from fluxsched.importers.link_weights import ONE_ROOT_COMPLEX, PCIE, fabric
 from fluxsched.importers.models import amd_model, is_display
 from fluxsched.importers.node import Node
-from fluxsched.importers.sources.numbers import hexadecimal, optional
+from fluxsched.importers.numbers import hexadecimal, optional
 
 Row = dict[str, Any]
 

@@ -14,7 +14,7 @@ from fluxsched.importers.gpus import MAX_GPUS, Gpus
 from fluxsched.importers.link_weights import PCIE, fabric
 from fluxsched.importers.models import is_display
 from fluxsched.importers.node import Node, Numa
-from fluxsched.importers.sources.numbers import optional, whole
+from fluxsched.importers.numbers import optional, whole
 
 MAX_DOMAINS = 1024
 

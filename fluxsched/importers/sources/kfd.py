@@ -14,7 +14,7 @@ from fluxsched.importers.gpus import Gpus
 from fluxsched.importers.link_weights import ONE_ROOT_COMPLEX, PCIE, fabric
 from fluxsched.importers.models import amd_model
 from fluxsched.importers.node import Node, Numa
-from fluxsched.importers.sources.numbers import whole
+from fluxsched.importers.numbers import whole
 
 MAX_FILES = 100_000
 

@@ -11,7 +11,7 @@ from fluxsched.importers.device import Device, DeviceLink
 from fluxsched.importers.gpus import MAX_GPUS, Gpus, mig_instance
 from fluxsched.importers.link_weights import PCIE, fabric
 from fluxsched.importers.node import Node, Numa
-from fluxsched.importers.sources.numbers import cpu_list, optional, whole
+from fluxsched.importers.numbers import cpu_list, optional, whole
 
 MAX_LINES = 100_000
 

@@ -9,7 +9,7 @@ from fluxsched.importers.gpus import Gpus
 from fluxsched.importers.link_weights import PCIE, fabric
 from fluxsched.importers.models import amd_model, is_display
 from fluxsched.importers.node import Node
-from fluxsched.importers.sources.numbers import hexadecimal, optional
+from fluxsched.importers.numbers import hexadecimal, optional
 
 _CARD = re.compile(r"card([0-9]{1,6})")
 _LINK = re.compile(r"\(topology\) link type between drm devices ([0-9]{1,6}) and ([0-9]{1,6})")
