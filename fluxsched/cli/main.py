@@ -22,13 +22,14 @@ _USES: dict[str, dict[str, tuple[str, ...]]] = {
         "batch": ("batch", "retry"),
         "following": ("wait", "logs"),
         "submit": ("submit",),
-        "jobs": ("jobs", "cancel", "release", "extend", "hold", "unhold", "pause", "resume", "usage"),
+        "jobs": ("jobs", "cancel", "release", "extend", "hold", "unhold", "pause", "resume"),
         "gangs": ("gangs", "gang"),
     },
     "See what is going on": {
         "top": ("top",),
         "planning": ("why", "plan"),
         "resources": ("resources", "queues"),
+        "teams": ("teams", "usage"),
     },
     "Look after the machine": {
         "resources": ("drain", "undrain", "shrink"),

@@ -10,8 +10,10 @@ from pyroaring import BitMap
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError
+from fluxsched.api.schema.team_messages import TEAMS
 from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import cut, table, user_name
+from fluxsched.cli.teams import team_table
 from fluxsched.cli.timeline import cores_and_gpus, draw_plan, fetch_plan
 from fluxsched.cli.times import from_now
 from fluxsched.formats.errors import counted
@@ -168,11 +170,24 @@ def overview(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
     upper = Window(max(2, window.rows // 2), window.columns)
     listed = status.total.nodes < upper.rows
     lines = nodes(daemon, status, upper) if listed else _node_map(status, upper)
+    if (found := daemon.ask(TEAMS, api.Nothing())) and found.teams:
+        lines += [Line(""), *_headed(team_table(found.teams))[: max(2, window.rows // 4)]]
     rest = Window(window.rows - len(lines) - 1, window.columns)
     return [*lines, Line(""), *plan(daemon, status, rest)] if rest.rows > 1 else lines
 
 
-SCREENS: dict[str, Screen] = {"overview": overview, "nodes": nodes, "queue": queue, "plan": plan}
+def teams(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
+    heading, *rows = _headed(team_table(daemon.call(TEAMS, api.Nothing()).teams))
+    return [heading, *rows[window.offset :]] if rows[window.offset :] or not window.offset else []
+
+
+SCREENS: dict[str, Screen] = {
+    "overview": overview,
+    "nodes": nodes,
+    "queue": queue,
+    "plan": plan,
+    "teams": teams,
+}
 
 
 def frame(daemon: Daemon, name: str, window: Window) -> tuple[list[Line], list[Line]]:

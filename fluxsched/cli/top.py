@@ -33,7 +33,7 @@ _REST_FACTOR = 5  # a daemon that is slow to answer is asked less often
 def top(daemon: Daemon, view: str, interval: float, once: bool) -> None:
     """Watch the nodes, GPUs, queue and plan.
 
-    Keys: 1 to 4 or Tab change the screen; the arrows, PgUp, PgDn and Home scroll; q quits.
+    Keys: 1 to 5 or Tab change the screen; the arrows, PgUp, PgDn and Home scroll; q quits.
     """
     size = shutil.get_terminal_size((110, 40))
     head, body = frame(daemon, view, Window(size.lines - 1, size.columns))  # with no daemon, fail here

@@ -28,6 +28,7 @@ from fluxsched.daemon.options import Options
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.state_dir import locked
 from fluxsched.daemon.systemd import Systemd
+from fluxsched.daemon.usage.service import UsageService
 from fluxsched.formats.errors import FluxschedError
 from fluxsched.importers.counts import read_counts
 from fluxsched.importers.overlay import load_overlay
@@ -138,6 +139,9 @@ class Daemon:
         if not options.bind:
             self._make_scheduler()
         job_manager.start()
+        usage = UsageService(self, job_manager.embedded)
+        self.server.add(usage.handlers())
+        self.spawn(usage.run())
         counters = Counters(self.scheduler)
         self._metrics = MetricsPort(self.config.metrics, options.state_dir, counters, job_manager.embedded)
         self.spawn(counters.probe_loop())

@@ -1,4 +1,4 @@
-"""One daemon for each state directory. Its lock names the daemon's pid and host."""
+"""One daemon for each state directory. Its `lock` has the daemon's pid, and `host` its host's name."""
 
 import fcntl
 import os
@@ -6,25 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fluxsched.api.transport.locations import other_host
 from fluxsched.formats.errors import FluxschedError
 
 _LOCK = "lock"
 
 
-def _holder(fd: int) -> tuple[str, str] | None:
-    """Takes the lock, or else returns the pid that has it, and its host if that is another."""
-    try:
+def _take(fd: int) -> bool:
+    with suppress(BlockingIOError):
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        pid, _, host = os.read(fd, 300).decode(errors="replace").strip().partition(" ")
-        return pid or "unknown", "" if host == os.uname().nodename else host
-    return None
+        return True
+    return False
 
 
 def held_by_another_host(folder: Path) -> bool:
     """As where hosts share a home folder."""
     with suppress(OSError), (folder / _LOCK).open("r+b") as lock:
-        return bool((holder := _holder(lock.fileno())) and holder[1])
+        return bool(other_host(folder)) and not _take(lock.fileno())
     return False
 
 
@@ -39,21 +37,21 @@ def locked(folder: Path) -> Iterator[None]:
         finally:
             os.umask(mask)
         fd = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-        holder = _holder(fd)
+        taken = _take(fd)
     except OSError as fault:
         raise FluxschedError(
             f"cannot use the state directory {folder}: {fault.strerror}; choose another with --state-dir"
         ) from None
     try:
-        if holder:
-            pid, host = holder
+        if not taken:
+            pid, host = os.read(fd, 20).decode(errors="replace").strip() or "unknown", other_host(folder)
             raise FluxschedError(
                 f"{folder} is in use by another daemon (pid {pid}{host and ' on the host ' + host}): "
                 "stop it, or give another --state-dir"
             )
         with suppress(OSError):
-            os.ftruncate(fd, os.write(fd, os.fsencode(f"{os.getpid()} {os.uname().nodename}\n")))
-            os.fsync(fd)  # or NFS keeps it from the other hosts
+            os.write(fd, b"%-19d\n" % os.getpid())
+            (folder / "host").write_text(os.uname().nodename + "\n")
         yield
     finally:
         os.close(fd)

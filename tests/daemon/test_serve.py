@@ -150,7 +150,8 @@ def test_hosts_that_share_a_home_folder_each_get_a_daemon_or_hear_who_has_it(tmp
     shared.mkdir()
     with (shared / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        print("77 elsewhere", file=lock, flush=True)
+        print(77, file=lock, flush=True)
+        (shared / "host").write_text("elsewhere\n")
         daemon.arguments = ["serve", "--resources", daemon.cluster, "--state-dir", shared]
         assert "pid 77 on the host elsewhere" in daemon.refusal()
         del daemon.arguments[-2:]

@@ -10,7 +10,7 @@ from fluxsched.formats.topology import Device, Stock
 from tests.simulation.checker import require
 
 USERS = (1, 2, 3)
-FEATURES = ("shares", "counts", "drained GPUs", "queues", "joining nodes")
+FEATURES = ("shares", "counts", "drained GPUs", "queues", "teams", "caps", "joining nodes")
 
 _LICENCES = 3
 _DEBUG_NODES = {1, 2}
@@ -43,13 +43,15 @@ class Site:
         return QueueSpec("batch"), QueueSpec("debug", debug, own, 2, self.chance.random() < 0.3, 30)
 
     def accounts(self):
-        teams = tuple(
-            Team(
-                name, tuple(user for user in USERS if _TEAM_OF[user] == name), (("cores", 1000 * self.quota),)
-            )
-            for name in ("vision", "speech")
-            if "teams" in self.has
-        )
+        """At each call the teams have other weights, and may have a parent, but the same quotas of cores."""
+        chance, teams = self.chance, ()
+        if "teams" in self.has:
+            parent = chance.choice(["", "lab"])
+            teams = (Team("lab", quota=(("cores", 2000 * self.quota),)),) if parent else ()
+            for name in ("vision", "speech"):
+                users = tuple(user for user in USERS if _TEAM_OF[user] == name)
+                quota = (("cores", 1000 * self.quota), *chance.choice([(), (("gpus", 2000),)]))
+                teams += (Team(name, users, quota, (), chance.choice([1.0, 3.0]), parent),)
         caps = tuple((f"{kind}s", 1000 * most) for kind, most in self.caps.items())
         return AccountSettings(teams, caps, fair_share=self.fair_share, half_life=60.0)
 

@@ -244,7 +244,9 @@ class World:
         self.scheduler.tell(events.Unreserve(name))
 
     def _configure(self):
-        self._reload(policy=self.chance.choice(POLICIES), queues=self.site.queues())
+        self._reload(
+            policy=self.chance.choice(POLICIES), queues=self.site.queues(), accounts=self.site.accounts()
+        )
 
     def _reload(self, **changes):
         self.scheduler.settings = replace(self.scheduler.settings, **changes)
@@ -267,6 +269,10 @@ class World:
             while self.scheduler.busy_turns:
                 self._step_patiently()
             self.clients.cancel(list(self.clients.heard)[30:])
+        while self._agenda:  # a job that is larger than its quota waits until the quota has gone
+            self._step_patiently()
+        self.site.has, self.site.caps = set(), {}
+        self._reload(accounts=AccountSettings(fair_share=self.site.fair_share))
         self._run_dry()
         self._check_nothing_is_left()
         if self.scheduler.journal:
@@ -289,8 +295,7 @@ class World:
         manager, scheduler = self.manager.manager, self.scheduler
         require(not scheduler.exchange.open, f"allocs are unanswered: {list(scheduler.exchange.open)}")
         require(not self.clients.open_checks, "a feasibility check is unanswered")
-        self._reload(accounts=AccountSettings())
-        self.site.has, self.site.caps, done = set(), {}, self.seen["done"]
+        done = self.seen["done"]
         everything = jobspec((("nodes", len(manager.targets.up)), ("exclusive", True)))
         self.clients.call(self.clients.take, [everything], USERS[0])
         self._run_dry()

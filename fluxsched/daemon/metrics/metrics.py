@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from fluxsched.api.server import scheduler_machine
 from fluxsched.core import Core, Placement, status
+from fluxsched.daemon.metrics import team_metrics
 from fluxsched.daemon.metrics.counters import Counters, Histogram
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Metrics(Collector):
             core = counters.scheduler.core
             yield _gauge("ready", "Whether the scheduler is connected to its job manager.", core is not None)
             yield from _of_decisions(counters)
-            for section in (_of_core, _of_queues):
+            for section in (_of_core, _of_queues, team_metrics.metrics):
                 yield from section(core) if core else ()
 
 
