@@ -57,12 +57,11 @@ class KubernetesManager(JobManager):
     def job_id(self, name: str) -> int:
         if not self._service.term:
             raise ApiError(Code.NOT_FOUND, "this replica stands by: ask the one that holds the Lease")
-        key = name if "/" in name else f"default/{name}"
-        pod = self._service.term.picture.pods.get(key)
+        pod = self._service.term.picture.pods.get(name)
         if pod is None or pod.stage is Stage.GONE:
             raise ApiError(
                 Code.NOT_FOUND,
-                f"there is no pod {quoted(key)} that runs or waits here: write NAMESPACE/POD",
+                f"there is no pod {quoted(name)} that runs or waits here: write NAMESPACE/POD",
             )
         return pod.id
 
