@@ -81,7 +81,9 @@ class Branch:
 
     def first(self) -> Place | None:
         if self.line is None:
-            return self.lift(self.places[0]) if self.places else None
+            if not self.places:
+                return None
+            return self.lift(self.places[0]) if self.parent else self.places[0]  # the root adds nothing
         return self.lift(self._in_line(self.line.first)) if self.line.first else None
 
     def settle(self) -> bool:

@@ -99,7 +99,7 @@ def _run_on(planner: Planner, plan: PlanInput, starts: dict[int, Start], until: 
         if later == window:
             timeline.nodes_changed()
             yield
-        now = later
+        now = max(now, later)
         while timeline.by_end and timeline.by_end[0].end <= now:
             timeline.release(owner := timeline.by_end[0].owner)
             if shared and owner not in apart:

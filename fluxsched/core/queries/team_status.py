@@ -12,6 +12,7 @@ from fluxsched.core.accounts.wording import missing_resources, oversold
 from fluxsched.core.engine.core import Core
 from fluxsched.core.jobs import accounting
 from fluxsched.core.model.teams import CORES, GPUS, Team
+from fluxsched.core.pending.shared_class import SharedClass
 
 
 class TeamStatus(Struct):
@@ -58,6 +59,13 @@ def statuses(core: Core) -> list[TeamStatus]:
             found[-1].held.setdefault(gauge.resource, gauge.held.amount)
             found[-1].borrowed[gauge.resource] = max(0, found[-1].held[gauge.resource] - gauge.most)
     return found
+
+
+def capped_jobs(core: Core) -> int:
+    """How many entries wait for their user's cap."""
+    classes = (each for each in core.state.pending.classes.values() if isinstance(each, SharedClass))
+    lines = (branch.line for each in classes for branch in each.left_out if branch.account.key[0] == "user")
+    return sum(line.size for line in lines if line)
 
 
 def warnings(core: Core) -> list[str]:
