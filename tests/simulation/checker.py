@@ -126,13 +126,13 @@ class Exchange:
                 self.up |= ids(news.get("up", ""))
                 self.up -= ids(news.get("down", "")) | ids(news.get("shrink", ""))
 
-    def decided(self, decisions, cluster, running):
+    def decided(self, decisions, core):
         for decision in decisions:
             if isinstance(decision, Evict | Hibernate):
                 self.holdings.evicted.add(decision.id)
             elif isinstance(decision, Grant):
                 self._check_grant(decision, set(decision.placement.ranks))
-                self.holdings.site.check_grant(decision, cluster, running)
+                self.holdings.site.check_grant(decision, core)
         self._check_gangs([each.id for each in decisions if isinstance(each, Grant)])
 
     def _check_gangs(self, granted):

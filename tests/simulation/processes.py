@@ -81,8 +81,7 @@ class SchedulerProcess:
 
     def decided(self, decisions):
         self.world.seen.update(type(each).__name__ for each in decisions)
-        core = self.conversation.core
-        self.exchange.decided(decisions, core.cluster, core.running)
+        self.exchange.decided(decisions, self.conversation.core)
         self.busy_turns = 0
 
     def receive(self, messages):

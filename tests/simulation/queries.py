@@ -9,7 +9,7 @@ from fluxsched.daemon.job_managers.interface import JobManager
 from tests.simulation.checker import require
 
 _MOST_AT_ONCE = 3
-_MOST_SLICES = 200_000
+_MOST_SLICES = 50_000
 
 
 class Clock:

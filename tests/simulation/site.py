@@ -4,7 +4,7 @@ from collections import Counter
 
 from pyroaring import BitMap
 
-from fluxsched.core import POLICIES, AccountSettings, QueueSpec, Team, events
+from fluxsched.core import POLICIES, STOPPED, AccountSettings, QueueSpec, Team, events, status
 from fluxsched.formats.constraint import parse_constraint
 from fluxsched.formats.topology import Device, Stock
 from tests.simulation.checker import require
@@ -88,9 +88,9 @@ class Site:
     def gpu_share(self, job):
         return self.terms[job][1]["sched"].get("gpu_share", 1) if job in self.terms else 1
 
-    def check_grant(self, grant, cluster, running):
+    def check_grant(self, grant, core):
         job, (user, system) = grant.id, self.terms[grant.id]
-        entries = cluster.entries(grant.placement)
+        entries = core.cluster.entries(grant.placement)
         for gpu in self.drained:
             given = any(gpu.rank in each.ranks and each.gpus >> int(gpu.id) & 1 for each in entries)
             require(not given, f"job {job} is granted the drained {gpu}")
@@ -104,7 +104,9 @@ class Site:
         self.granted[job] = Counter(licence=licences, core=cores, gpu=gpus, kept=kept)
 
         def within(most, kind, users, what):
-            jobs = (each for each in running if each in self.granted and self.terms[each][0] in users)
+            jobs = [each for each in core.running if each in self.granted and self.terms[each][0] in users]
+            if kind in ("core", "kept"):  # a paused job has lent its cores
+                jobs = [each for each in jobs if status.state_of(core, each) not in STOPPED]
             held = sum(self.granted[each][kind] for each in jobs) if self.granted[job][kind] else 0
             require(held <= most + 1e-9, f"job {job} takes {what} to {held} ({kind}), over {most}")
 
