@@ -1,17 +1,30 @@
-"""A tour: a daemon on the example cluster, a few jobs, a drain and a shrink. It leaves nothing behind."""
+"""A tour of a shared GPU server: a sweep, a pipeline, and a quota that is lent and taken back.
+
+The commands really run, on a pretend GPU. It leaves nothing behind.
+"""
 
 import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
-from fluxsched.client import Client, Unreachable
-
 FLUXSCHED = [sys.executable, "-m", "fluxsched"]
-CLUSTER = Path(__file__).with_name("cluster.toml")
+SERVER = '[[nodes]]\nhosts = "lab"\ncores = 4\ngpus = 1\n'
+TEAMS = f"""
+[teams.speech]
+users = [{os.getuid()}]
+quota = {{ gpus = 1 }}
+
+[teams.vision]
+users = [{os.getuid()}]
+quota = {{ gpus = 0 }}
+"""
 
 
 def say(text):
@@ -23,59 +36,61 @@ def fluxsched(arguments):
     subprocess.run([*FLUXSCHED, *shlex.split(arguments)], check=True)
 
 
-def connect(daemon, log):
-    client = Client()
-    while daemon.poll() is None:
-        try:
-            client.resources()
-            return client
-        except Unreachable:
-            time.sleep(0.05)
-    sys.exit(log.read_text())
+def await_file(name, daemon):
+    while not (os.path.exists(name) and (name.endswith("socket") or os.path.getsize(name))):
+        if daemon.poll() is not None:
+            sys.exit(Path("daemon.log").read_text())
+        time.sleep(0.05)
 
 
-def tour(client):
-    say("Submit jobs. The third needs every NVIDIA node, so it waits; the fourth is short, and backfills")
-    fluxsched("submit --name train -N2 -g8 --requires h100 -t 2h")
-    fluxsched("submit --name tune -c16 -g4 -m 64G --requires amd -t 1h")
-    fluxsched("submit --name pretrain -N4 -g8 --requires h100 -t 4h")
-    fluxsched("submit --name evaluate -c8 -g2 --requires h100 -t 30m")
+def tour(daemon):
+    say("Queue a sweep of four runs that share one GPU, and a report for when all of them have succeeded")
+    fluxsched("batch --name sweep --array 1-4 --gpu-share 0.25 -- python train.py 30")
+    fluxsched("batch --name report --after-ok 1-4 -- sh -c 'cat fluxsched-logs/[1-4].1.log | grep seed'")
     fluxsched("jobs")
-    fluxsched("why 3")
-    fluxsched("plan")
+    fluxsched("why 5")
+    fluxsched("wait 1-5")
+    fluxsched("logs 5")
 
-    say("The AMD job has GPUs of one xGMI hive, with the cores next to them")
-    fluxsched("resources --tree 'amd[0-1]'")
+    say("The GPU is the speech team's. While it is idle, vision may borrow it for a job that can hibernate")
+    fluxsched("batch --name pretrain --team vision -g1 --preempt hibernate -- python train.py 30")
+    await_file("fluxsched-logs/6.1.log", daemon)
 
-    say("A program leases through the same socket: client.allocate(cores=4, requires=['ssd'])")
-    with client.allocate(cores=4, requires=["ssd"], timeout=60) as lease:
-        print(f"job {lease.id} has the cores {lease.cores} on {lease.hosts}", flush=True)
+    say("Speech takes its GPU back. The borrower saves its state, and waits")
+    fluxsched("batch --name urgent --team speech -g1 --wait -- python train.py 30")
+    fluxsched("logs 6")
+    fluxsched("why 6")
+    fluxsched("teams")
 
-    say("Drain a node, and then remove it for good")
-    fluxsched("drain cpu1 bad fan")
-    fluxsched("shrink cpu1")
-
-    say("Once the jobs in its way are done, the large one starts")
-    fluxsched("release 1 4")
-    fluxsched("resources")
-    fluxsched("jobs")
+    say("Afterwards the borrower goes on from where it was")
+    fluxsched("wait 6 7")
+    fluxsched("logs 6")
+    fluxsched("jobs --all")
 
 
 def main():
+    example = Path(__file__).resolve().with_name("train.py")
     with tempfile.TemporaryDirectory(prefix="fluxsched-") as folder:
-        os.environ["FLUXSCHED_STATE_DIR"] = folder
+        os.chdir(folder)
+        shutil.copy(example, ".")
+        Path("server.toml").write_text(SERVER)
+        Path("teams.toml").write_text(TEAMS)
         os.environ.pop("FLUXSCHED_CONNECT", None)
-        log = Path(folder, "log")
-        say(f"Start a daemon: fluxsched serve --resources {os.path.relpath(CLUSTER)}")
-        with log.open("w") as output:
-            daemon = subprocess.Popen([*FLUXSCHED, "serve", "--resources", CLUSTER], stderr=output)
+        os.environ["FLUXSCHED_STATE_DIR"] = f"{folder}/state"
+        os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        serve = "serve --resources server.toml --config teams.toml"
+        say(f"Start a daemon for a server with one GPU and two teams\n$ fluxsched {serve} &")
+        with open("daemon.log", "w") as log:
+            daemon = subprocess.Popen([*FLUXSCHED, *serve.split()], stderr=log)
         try:
-            with connect(daemon, log) as client:
-                tour(client)
+            await_file("state/socket", daemon)
+            tour(daemon)
         finally:
             daemon.terminate()
             daemon.wait()
-    say("The daemon has stopped")
+            for lock in Path("state").glob("launchers/*/lock"):  # it would leave by itself in a while
+                with suppress(OSError, ValueError):
+                    os.kill(int(lock.read_text()), signal.SIGTERM)
 
 
 if __name__ == "__main__":

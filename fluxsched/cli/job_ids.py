@@ -16,7 +16,10 @@ _MOST_SPELT_OUT = 2**16
 def parse_jobs(text: str) -> Runs:
     if not (words := text.replace(",", " ").split()):
         raise FormatError("no job is named: give its id")
-    return [parse_ids(word)[0] if "-" in word else (job := parse_job_id(word), job) for word in words]
+    return [
+        parse_ids(word)[0] if "-" in word and not word[0].isalpha() else (job := parse_job_id(word), job)
+        for word in words
+    ]
 
 
 def jobs_argument(metavar: str = "JOB...", **settings: Any) -> Callable[[Command], Command]:

@@ -83,7 +83,7 @@ def _row(label: str, job: Job, name: str, state: str, took: str, info: list[str]
             job.priority,
             job.nodes or "-",
             job.cores,
-            job.gpus,
+            f"{job.gpus * job.gpu_share:g}" if job.gpu_share else job.gpus,
         ),
         *(took, span(job.duration) if job.duration else "-", "; ".join(filter(None, info))),
     )

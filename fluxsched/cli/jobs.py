@@ -17,7 +17,7 @@ from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
 from fluxsched.cli.job_ids import is_short_list, jobs_argument, spelt_out
 from fluxsched.cli.job_table import job_table
-from fluxsched.cli.output import json_option, show, show_json, table, user_name
+from fluxsched.cli.output import json_option, show, show_json
 from fluxsched.cli.times import from_now, span
 from fluxsched.formats.duration import parse_duration
 from fluxsched.formats.job_id import parse_job_id
@@ -169,24 +169,3 @@ def extend(daemon: Daemon, job_id: int, duration: float, as_json: bool) -> None:
     else:
         ends = f" and ends {from_now(job.expiration, time.time())}" if job.expiration else ""
         show([f"job {job.id} has a time limit of {span(job.duration)}{ends}"])
-
-
-@click.command()
-@json_option
-@connected
-def usage(daemon: Daemon, as_json: bool) -> None:
-    """Show core- and GPU-hours by user.
-
-    SHARE is the user's part of recent usage. NODES, CORES and GPUS are held now.
-    """
-    users = daemon.client.usage()
-    if as_json:
-        return show_json(api.Usage(users))
-    rows = (
-        (
-            *(user_name(each.user), f"{each.core_hours:.2f}", f"{each.gpu_hours:.2f}", each.jobs),
-            *(f"{each.share:.0%}", each.nodes, each.cores, each.gpus),
-        )
-        for each in sorted(users, key=lambda each: (-each.gpu_hours, -each.core_hours))
-    )
-    show(table(("USER", "CORE-HOURS", "GPU-HOURS", "JOBS", "SHARE", "NODES", "CORES", "GPUS"), rows))

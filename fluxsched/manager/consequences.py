@@ -1,18 +1,14 @@
 """What follows from other jobs' changes. It is worked off before the scheduler or the store hears of them."""
 
-from typing import TYPE_CHECKING
-
 from pyroaring import BitMap
 
 from fluxsched.manager.arrays import Dropped
 from fluxsched.manager.gates import Gate
 from fluxsched.manager.job import GangKey
-
-if TYPE_CHECKING:
-    from fluxsched.manager.manager import Manager
+from fluxsched.manager.lifecycle import Lifecycle
 
 
-def catch_up(manager: "Manager", now: float) -> None:
+def catch_up(manager: Lifecycle, now: float) -> None:
     """In a loop and not by recursion, since one failure may end a long chain of dependents."""
     watches, decided, tasks = manager.watches, manager.withholding.decided, manager.tasks
     while watches.due or decided:
@@ -26,7 +22,7 @@ def catch_up(manager: "Manager", now: float) -> None:
     tasks.stirred.clear()
 
 
-def _pass_gate(manager: "Manager", gate: Gate, now: float) -> None:
+def _pass_gate(manager: Lifecycle, gate: Gate, now: float) -> None:
     for key, job in list(gate.members.items()):
         manager.withholding.leave_gate(key, job)
         if key < 0:
@@ -41,7 +37,7 @@ def _pass_gate(manager: "Manager", gate: Gate, now: float) -> None:
             manager.index.changed(job)
 
 
-def _regroup(manager: "Manager", gang: GangKey) -> None:
+def _regroup(manager: Lifecycle, gang: GangKey) -> None:
     members = manager.index.by_gang.get(gang, {}).values()
     if not any(job.record.R and job.regrouping for job in members):
         for job in [job for job in members if job.regrouping]:

@@ -1,20 +1,18 @@
 """Turns drafts into jobs and arrays."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from pyroaring import BitMap
 
 from fluxsched.api.schema.messages import Job
 from fluxsched.formats.idset import format_runs
+from fluxsched.formats.share import WHOLE
 from fluxsched.manager.arrays import Array
 from fluxsched.manager.dependencies import Dependency
 from fluxsched.manager.draft import Draft
 from fluxsched.manager.job import NO_TERMS, StoredJob, Terms
-
-if TYPE_CHECKING:
-    from fluxsched.manager.manager import Manager
+from fluxsched.manager.lifecycle import Lifecycle
 
 _LONGEST_COMMAND = 1000  # characters that a record shows
 
@@ -47,16 +45,17 @@ def _job(job_id: int, draft: Draft, asked: Submission) -> StoredJob:
     priority = asked.priority if draft.priority is None else draft.priority
     record = Job(job_id, "pending", asked.user, priority, asked.now, None, draft.name, ask.queue)
     record.duration, record.team = draft.duration, ask.team
+    record.gpu_share = ask.request.gpu_share / WHOLE
     record.nodes, record.cores, record.gpus = draft.least
     if ask.gang:
         record.gang, record.role = ask.gang.name, ask.role
     record.unexecuted = draft.has_command and not asked.command
     if asked.command:
         record.command, record.batch, record.retries = asked.command, bool(asked.program), asked.terms.retries
-    return StoredJob(record, draft.jobspec, preemptible=ask.preemption is not None, terms=asked.terms)
+    return StoredJob(record, draft.jobspec, terms=asked.terms)
 
 
-def _set_key(manager: "Manager", first: StoredJob, count: int, asked: Submission) -> None:
+def _set_key(manager: Lifecycle, first: StoredJob, count: int, asked: Submission) -> None:
     if asked.program:
         manager.index.changes.programs[first.record.id] = asked.program
     if asked.key is not None:
@@ -64,7 +63,7 @@ def _set_key(manager: "Manager", first: StoredJob, count: int, asked: Submission
         manager.index.unsaved_keys[asked.user, asked.key] = first
 
 
-def submit_jobs(manager: "Manager", drafts: list[Draft], asked: Submission) -> list[StoredJob]:
+def submit_jobs(manager: Lifecycle, drafts: list[Draft], asked: Submission) -> list[StoredJob]:
     jobs = [_job(job_id, draft, asked) for job_id, draft in enumerate(drafts, manager.take_ids(len(drafts)))]
     gated: dict[int, tuple[tuple[Dependency, ...], dict[int, StoredJob]]] = {}
     for job, draft in zip(jobs, drafts, strict=True):
@@ -81,7 +80,7 @@ def submit_jobs(manager: "Manager", drafts: list[Draft], asked: Submission) -> l
 
 
 def submit_array(
-    manager: "Manager", draft: Draft, indices: BitMap, max_running: int, asked: Submission
+    manager: Lifecycle, draft: Draft, indices: BitMap, max_running: int, asked: Submission
 ) -> Array:
     first = manager.take_ids(len(indices))
     model = _job(first, draft, asked)

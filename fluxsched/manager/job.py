@@ -13,6 +13,7 @@ from fluxsched.formats.attributes import MAX_NAME
 from fluxsched.formats.idset import parse_idset, parse_mask, parse_runs
 from fluxsched.formats.request import Vertex
 from fluxsched.formats.resource_set import Entry, R, merge_entries
+from fluxsched.formats.share import WHOLE
 
 GangKey = tuple[int, str]
 
@@ -43,7 +44,6 @@ class StoredJob(Struct, omit_defaults=True, gc=False):
     siblings: int = 0  # further jobs, with the next ids, that the same key stands for
     has_holder: bool = False  # somebody has attached, and can be asked to pause
     held_by_owner: bool = False
-    preemptible: bool = False
     remaining: float | None = None  # of its time limit, while that is stopped
     terms: Terms = NO_TERMS
     array: int = 0  # its array's first id
@@ -63,10 +63,6 @@ class StoredJob(Struct, omit_defaults=True, gc=False):
     @property
     def gang(self) -> GangKey:
         return self.record.user, self.record.gang
-
-    @property
-    def size(self) -> tuple[int, int, int]:
-        return self.record.nodes, self.record.cores, self.record.gpus
 
     @property
     def hibernating(self) -> bool:
@@ -108,10 +104,6 @@ class Totals(NamedTuple):
     gpus: int = 0
 
 
-def total(jobs: Iterable[StoredJob]) -> Totals:
-    return Totals(*map(sum, zip(*(job.size for job in jobs), strict=True)))
-
-
 @lru_cache(maxsize=4096)
 def _size(idset: str) -> int:
     return sum(last - first + 1 for first, last in parse_runs(idset))
@@ -124,6 +116,15 @@ def granted_totals(granted: R) -> Totals:
         cores += size * parse_mask(entry.children.core).bit_count()
         gpus += size * parse_mask(entry.children.gpu).bit_count()
     return Totals(nodes, cores, gpus)
+
+
+def granted_gpu_share(granted: R) -> float:
+    extras = granted.execution.fluxsched
+    return (
+        next((each.thousandths / WHOLE for each in extras.shares if each.type == "gpu"), 0.0)
+        if extras
+        else 0.0
+    )
 
 
 def union(granted: Iterable[R]) -> list[Entry]:

@@ -12,7 +12,6 @@ from fluxsched.api.schema.messages import FINISHED, Job
 from fluxsched.importers.ranks import Roster
 from fluxsched.manager.arrays import Array
 from fluxsched.manager.job import GangKey, StoredJob
-from fluxsched.manager.shares import Account
 from fluxsched.manager.targets import Marked
 
 
@@ -35,7 +34,6 @@ class Saved(Struct):
     roster: Roster = field(default_factory=Roster)
     drained: dict[str, Marked] = field(default_factory=dict)  # by "=" and the reason
     shrunk: Marked = field(default_factory=Marked)
-    accounts: dict[int, Account] = field(default_factory=dict)
     templates: dict[str, dict[str, Template]] = field(default_factory=dict)  # by "user/gang", then by role
 
 

@@ -1,21 +1,17 @@
 """A batch job's attempt, from its keeper's claim to its report. No I/O and no clock."""
 
-from typing import TYPE_CHECKING
-
 from fluxsched.api.schema.batch_messages import Report, log_path
 from fluxsched.api.schema.messages import Exit
 from fluxsched.manager.job import StoredJob
+from fluxsched.manager.lifecycle import Lifecycle
 from fluxsched.manager.stations import Place
-
-if TYPE_CHECKING:
-    from fluxsched.manager.manager import Manager
 
 _PROMPT = 0.25  # seconds from a grant to its claim that are not added to the time limit
 _LOST = "the process that kept it was killed, or its host restarted"
 _RETRIED = ("failed", "timeout", "preempt", "lost")
 
 
-def claim(manager: "Manager", job: StoredJob, token: str, now: float) -> None:
+def claim(manager: Lifecycle, job: StoredJob, token: str, now: float) -> None:
     record, station = job.record, manager.stations.of(job)
     station.claimed[token] = station.unclaimed.pop(record.id)
     job.claim, job.has_holder = token, True
@@ -26,7 +22,7 @@ def claim(manager: "Manager", job: StoredJob, token: str, now: float) -> None:
     manager.index.changed(job)
 
 
-def set_deserted(manager: "Manager", place: Place, deserted: bool) -> None:
+def set_deserted(manager: Lifecycle, place: Place, deserted: bool) -> None:
     station = manager.stations.at.get(place)
     if station and station.deserted != deserted:
         station.deserted = deserted
@@ -40,7 +36,7 @@ def note_exit(job: StoredJob, exit: Exit | None) -> None:
         job.record.exit_code, job.record.signal = exit.code, exit.signal
 
 
-def report(manager: "Manager", job: StoredJob, said: Report, now: float) -> None:
+def report(manager: Lifecycle, job: StoredJob, said: Report, now: float) -> None:
     record, exit = job.record, said.exit
     note_exit(job, exit)
     if not said.started:

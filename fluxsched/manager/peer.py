@@ -7,6 +7,7 @@ scheduler was last told, and sends the difference, so requests that cross need n
 import errno
 import signal
 from collections.abc import Callable
+from itertools import islice
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
@@ -21,20 +22,18 @@ from fluxsched.manager.job import GangKey, StoredJob
 from fluxsched.manager.manager import Manager
 from fluxsched.protocol import payloads
 from fluxsched.protocol.manager_side import ManagerSide
-from fluxsched.protocol.message import NO_RESPONSE, REQUEST, Message, request
+from fluxsched.protocol.message import REQUEST, Message, request
 
 _decode_r = msgspec.json.Decoder(R).decode
 
 
 class _Asked(Struct, gc=False):
     jobspec: Raw
-    priority: int
     withdrawn: bool = False
 
 
 class _Holding(Struct, gc=False):
     granted: R
-    priority: int
     expiration: float | None
 
 
@@ -131,9 +130,7 @@ class Peer(ManagerSide):
         if job:
             manager.index.touched[verdict.id] = job
         if granted and wanted:
-            self._holding[verdict.id] = _Holding(
-                granted, asked.priority, granted.execution.expiration or None
-            )
+            self._holding[verdict.id] = _Holding(granted, granted.execution.expiration or None)
             if wanted.record.gang:
                 self._gangs.setdefault(wanted.gang, []).append((wanted, granted))
             else:
@@ -161,18 +158,15 @@ class Peer(ManagerSide):
     def _hello(self, job: StoredJob) -> payloads.HelloResponse:
         record = job.record
         assert record.R
-        priority = self._manager.shares.priority(record)
-        self._holding[record.id] = _Holding(record.R, priority, record.expiration)
+        self._holding[record.id] = _Holding(record.R, record.expiration)
         granted = Raw(encode(record.R))
         return payloads.HelloResponse(
-            record.id, priority, record.user, _place(job), "", granted, job.jobspec, paused=job.stopped
+            record.id, record.priority, record.user, _place(job), "", granted, job.jobspec, paused=job.stopped
         )
 
     def _on_ready(self, message: Message, now: float) -> None:
         msgspec.json.decode(message.payload or b"", type=payloads.ReadyRequest)
         manager = self._manager
-        manager.caps.admissions.clear()
-        manager.apply_caps(manager.index.jobs.values(), now)
         waiting = sum(map(manager.wants_resources, manager.index.jobs.values()))
         self._outbox.append(message.reply({"count": waiting}))
         manager.index.touched = manager.index.jobs | manager.index.touched
@@ -214,29 +208,21 @@ class Peer(ManagerSide):
 
     # To the scheduler
 
-    def settle(self, now: float) -> list[Message]:
-        """Everything that the scheduler has yet to hear."""
-        manager, index = self._manager, self._manager.index
-        catch_up(manager, now)
+    def settle(self, now: float, most: int | None = None) -> list[Message]:
+        """What the scheduler has yet to hear, about `most` jobs at most. The rest stay touched."""
+        index = self._manager.index
+        catch_up(self._manager, now)
         self._settle_targets()
-        if manager.settings.fair_share and manager.shares.refresh_at <= now:
-            for user in manager.shares.refresh(now):
-                index.touched.update(index.by_user.get(user, {}))
         if self.ready:
-            manager.apply_caps(index.touched.values(), now)
-            touched, index.touched = index.touched, {}
-            priorities: list[tuple[int, int]] = []
-            allocs: list[Message] = []
-            first = len(self._outbox)
-            for job in touched.values():
-                self._settle_job(job, priorities, allocs)
-            if priorities:  # ahead of the frees, whose room they share out
-                reorder = request(
-                    "sched.prioritize", payloads.PrioritizeRequest(priorities), flags=NO_RESPONSE
-                )
-                self._outbox.insert(first, reorder)
-            self._outbox += allocs + self._questions
-            self._questions = []
+            if most is None or len(index.touched) <= most:
+                touched, index.touched = index.touched, {}
+            else:
+                touched = {job_id: index.touched.pop(job_id) for job_id in list(islice(index.touched, most))}
+            allocs = [alloc for job in touched.values() if (alloc := self._settle_job(job))]
+            self._outbox += allocs  # after the frees
+            if not index.touched:  # by its answer, the jobs before a question have had their verdicts
+                self._outbox += self._questions
+                self._questions = []
         return self.take()
 
     def _settle_targets(self) -> None:
@@ -258,9 +244,9 @@ class Peer(ManagerSide):
         if update := {name: format_idset(ranks) for name, ranks in change.items() if ranks}:
             self._outbox.append(self._acquire.reply(update))
 
-    def _settle_job(self, job: StoredJob, priorities: list[tuple[int, int]], allocs: list[Message]) -> None:
-        record = job.record
-        job_id, priority = record.id, self._manager.shares.priority(record)
+    def _settle_job(self, job: StoredJob) -> Message | None:
+        """Returns its alloc, if it needs one."""
+        record, job_id = job.record, job.record.id
         if holding := self._holding.get(job_id):
             if holding.granted is not record.R:
                 self._free(job_id, self._holding.pop(job_id).granted)
@@ -270,24 +256,17 @@ class Peer(ManagerSide):
                     self._expirations[tag := self._next_tag()] = wish
                     self._outbox.append(request("sched.expiration", wish, tag))
                 holding.expiration = record.expiration
-                if job.preemptible and holding.priority != priority:
-                    holding.priority = priority
-                    priorities.append((job_id, priority))
         if self._signals:
             self._settle_signal(job)
         wanted = self._manager.wants_resources(job)
-        if (asked := self._asked.get(job_id)) is None:
-            if wanted:
-                self._asked[job_id] = _Asked(job.jobspec, priority)
-                alloc = payloads.AllocRequest(job_id, priority, record.user, job.jobspec, _place(job))
-                allocs.append(request("sched.alloc", alloc))
-        elif not asked.withdrawn:
-            if not wanted or asked.jobspec is not job.jobspec:
-                asked.withdrawn = True
-                self._cancel(job_id)
-            elif asked.priority != priority:
-                asked.priority = priority
-                priorities.append((job_id, priority))
+        if (asked := self._asked.get(job_id)) is None and wanted:
+            self._asked[job_id] = _Asked(job.jobspec)
+            alloc = payloads.AllocRequest(job_id, record.priority, record.user, job.jobspec, _place(job))
+            return request("sched.alloc", alloc)
+        if asked and not asked.withdrawn and (not wanted or asked.jobspec is not job.jobspec):
+            asked.withdrawn = True
+            self._cancel(job_id)
+        return None
 
     def _settle_signal(self, job: StoredJob) -> None:
         record = job.record

@@ -1,7 +1,5 @@
 """Brings a manager back from what was stored, and onto an inventory that may have changed."""
 
-from typing import TYPE_CHECKING
-
 from fluxsched.formats.errors import FluxschedError, counted
 from fluxsched.formats.idset import format_idset
 from fluxsched.formats.resource_set import R, ResourceSet, parse_resource_set
@@ -9,10 +7,8 @@ from fluxsched.importers.ranks import Roster, keep_ranks
 from fluxsched.manager.dependencies import read_dependencies
 from fluxsched.manager.job import StoredJob
 from fluxsched.manager.job_index import Changes, Saved
+from fluxsched.manager.lifecycle import Lifecycle
 from fluxsched.manager.targets import Marked, Targets
-
-if TYPE_CHECKING:
-    from fluxsched.manager.manager import Manager
 
 
 def open_inventory(
@@ -35,8 +31,10 @@ def _ranks_and_hosts(granted: R) -> tuple[str, str]:
     return format_idset(parse_resource_set(granted).ranks), ",".join(granted.execution.nodelist)
 
 
-def recover(manager: "Manager", saved: Saved, now: float, reset: bool) -> None:
-    lenient, entries = manager.discovered and not reset, manager.targets.resources.entries
+def recover(
+    manager: Lifecycle, targets: Targets, saved: Saved, now: float, reset: bool, discovered: bool
+) -> None:
+    lenient, entries = discovered and not reset, targets.resources.entries
     manager.withholding.gpus_missing = lenient and not any(entry.gpus for entry in entries)
     gated: dict[int, dict[int, StoredJob]] = {}
     members = [(-array.first, array.model) for array in saved.arrays]
@@ -53,7 +51,7 @@ def recover(manager: "Manager", saved: Saved, now: float, reset: bool) -> None:
         manager.withholding.put_behind_gate(behind, dependencies, now)
         for job in (job for key, job in behind.items() if key > 0):
             manager.withholding.review(job)
-    misfits = find_misfits(manager, manager.targets, with_gpus=not lenient)
+    misfits = find_misfits(manager, targets, with_gpus=not lenient)
     if misfits and not reset:
         raise FluxschedError(
             f"{changed_under(misfits)}: give the earlier --resources, or --reset-resources to end them"
@@ -63,7 +61,7 @@ def recover(manager: "Manager", saved: Saved, now: float, reset: bool) -> None:
             manager.finish(job, "cancelled", now, "inventory", "its resources left the inventory")
 
 
-def _restore(manager: "Manager", job: StoredJob, now: float) -> None:
+def _restore(manager: Lifecycle, job: StoredJob, now: float) -> None:
     record = job.record
     record.reason_pending, record.t_estimate = "", None
     if record.notice:  # the holder may not have heard of it
@@ -78,7 +76,7 @@ def _restore(manager: "Manager", job: StoredJob, now: float) -> None:
     manager.index.touched[record.id] = job
 
 
-def find_misfits(manager: "Manager", targets: Targets, with_gpus: bool = True) -> list[StoredJob]:
+def find_misfits(manager: Lifecycle, targets: Targets, with_gpus: bool = True) -> list[StoredJob]:
     return [
         job
         for job in manager.index.running.values()

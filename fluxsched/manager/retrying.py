@@ -22,7 +22,7 @@ def retry_job(manager: Manager, ended: StoredJob, now: float) -> None:
         retries=terms.retries, duration=terms.duration,
     )  # fmt: skip
     jobspec = with_duration(ended.jobspec, terms.duration)
-    job = StoredJob(record, jobspec, ended.key, preemptible=ended.preemptible, terms=terms, t_queued=now)
+    job = StoredJob(record, jobspec, ended.key, terms=terms, t_queued=now)
     if dependencies := read_dependencies(jobspec):
         manager.withholding.put_behind_gate({record.id: job}, dependencies, now)
     manager.enter(job)

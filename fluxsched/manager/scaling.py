@@ -8,7 +8,8 @@ from fluxsched.manager.draft import check_copies
 from fluxsched.manager.intake import Submission, submit_jobs
 from fluxsched.manager.job import GangKey, StoredJob, Terms
 from fluxsched.manager.job_index import Template
-from fluxsched.manager.manager import Manager, template_key
+from fluxsched.manager.lifecycle import template_key
+from fluxsched.manager.manager import Manager
 
 
 def _live(manager: Manager, gang: GangKey) -> list[StoredJob]:
@@ -47,6 +48,8 @@ def scale(manager: Manager, user: int, wish: Scale, now: float, room: int) -> Sc
         check_copies([(draft, more)])
         added = submit_jobs(manager, [draft] * more, _like(template, user, now))
     template.tied |= wish.tie
+    for job in added if template.tied and (user, wish.gang) in manager.attended else ():
+        job.has_holder = job.record.tied = True
     template.t_emptied = None if wish.count else now
     manager.index.changes.parts["templates", key] = manager.templates[key] = templates | {role: template}
     members.sort(key=lambda job: (job.record.R is None, job.record.t_start or 0, job.record.id))

@@ -35,6 +35,7 @@ from fluxsched.protocol.payloads import ExpirationRequest
 
 _LONGEST_SLEEP = 5.0  # so that a jump of the wall clock is noticed
 _CHECK_PATIENCE = 5.0
+_JOBS_A_TURN = 2000
 _RETRY_DISK = 1.0
 _PRUNE_EVERY = 60.0
 _PRUNE_AFTER_ROWS = 10_000
@@ -134,7 +135,7 @@ class ManagerService:
             self.session.feasible = {}
 
     def configure(self, settings: ManagerSettings) -> None:
-        self.manager.configure(settings)
+        self.manager.settings = settings
         self.forget_feasible()
         self._prune_at = 0.0
         self.settle_soon()
@@ -190,15 +191,16 @@ class ManagerService:
         manager, now = self.manager, time.time()
         self._catch_up()
         if session := self.session:
-            if messages := session.peer.settle(now):
+            if messages := session.peer.settle(now, _JOBS_A_TURN):
                 session.send(messages)
             while session.peer.faults:
                 log.warning("bad message from the scheduler", why=session.peer.faults.pop(0))
             if session.peer.ready:
                 self.scheduling.set()
+                if manager.index.touched:
+                    self.settle_soon()
         else:
             manager.index.touched.clear()  # the next handshake starts from all of the jobs
-            manager.shares.refresh_at = now + _LONGEST_SLEEP
         self.after_settling()
         if manager.index.changes:
             self._server.flush_soon(linger=True)

@@ -117,6 +117,7 @@ def _redirected(jobspec: Jobspec, job: _Listed, moved: dict[int, int]) -> Jobspe
 class Resubmissions:
     def __init__(self, rpc: Rpc) -> None:
         self._rpc = rpc
+        self.enabled = True  # or else the owner's jobs fare as other users' do
         self._successors: dict[int, int | None] = {}  # of the jobs that have hibernated
         self._line: deque[tuple[_Calls, Callable[[str], None]]] = deque()
 
@@ -193,7 +194,7 @@ class Resubmissions:
             if any(other in affected for _, other in job.awaits):
                 affected.add(job.id)
                 dependents.append(job)
-        own = [job for job in (itself.job, *dependents) if job and job.userid == os.getuid()]
+        own = [job for job in (itself.job, *dependents) if job and job.userid == os.getuid() and self.enabled]
         found = yield [("job-info.lookup", {"id": job.id, "keys": ["J"], "flags": 0}) for job in own]
         jobspecs = {
             job.id: _unsigned(signed)

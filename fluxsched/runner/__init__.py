@@ -5,5 +5,7 @@
     command   the keeper's child, in the front's process group, so that the terminal treats it as usual.
 
 Ctrl-Z does not reach the keeper, which goes on answering the daemon. If either of the first two is killed,
-the other kills the command's processes.
+the other kills the command's processes. `launcher` shares the supervisor and the start of a command.
+
+It may import `api` and what lies below it.
 """

@@ -61,7 +61,6 @@ class Desk:
 
     def submit(self, user=1000, priority=16, **wanted):
         draft = self.manager.draft(Raw(encode(make_jobspec(**wanted))))
-        self.manager.check_caps([draft], user)
         return self.manager.submit([draft], user, priority, self.now)[0]
 
     def grant(self, job, ranks="0", core="0", gpu=""):

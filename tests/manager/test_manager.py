@@ -6,7 +6,6 @@ import pytest
 from fluxsched.api.schema.messages import Scale
 from fluxsched.client import ApiError
 from fluxsched.manager.scaling import scale
-from fluxsched.manager.settings import Caps
 from fluxsched.protocol.message import RESPONSE, Message, request
 from tests.manager.desk import Desk, brief, resource_set, verdict
 
@@ -154,72 +153,10 @@ def test_a_hibernated_job_goes_back_with_its_id_its_place_and_its_remaining_time
     assert job.record.resuming and job.record.state == "pending" and not job.record.R
 
 
-def test_a_cap_holds_back_only_what_needs_the_capped_resource():
-    desk = Desk(caps=Caps(gpus=2), user_caps={"7": Caps(gpus=4)})
-    first, second = desk.submit(gpus=2), desk.submit(gpus=1)
-    desk.submit(cores=2)
-    desk.submit(user=7, slots=2, gpus=2)
-    assert desk.told() == [("alloc", 1), ("alloc", 3), ("alloc", 4)]
-    assert second.record.reason_pending == "its user is at the cap of 2 GPUs"
-    desk.grant(first, gpu="0-1")
-    desk.manager.release(first, desk.now)
-    assert desk.told() == [("free", 1), ("alloc", 2)]
-    with pytest.raises(ApiError, match="needs 3 GPUs, and its user's cap is 2"):
-        desk.submit(slots=3, gpus=1)
-
-
-def test_whole_nodes_count_with_all_that_is_in_them():
-    with pytest.raises(ApiError, match="needs 8 cores"):
-        Desk(caps=Caps(cores=6)).submit(nodes=2, exclusive=True)
-
-
-def test_a_grant_that_turns_out_over_the_cap_is_handed_back():
-    desk = Desk(caps=Caps(nodes=2))
-    first, wide = desk.run(), desk.submit(slots=2)
-    desk.sent()
-    assert brief(desk.grant(wide, ranks="1-2")) == [("free", 2)] and wide.record.state == "pending"
-    desk.manager.release(first, desk.now)
-    assert desk.told() == [("free", 1), ("alloc", 2)]
-
-
 def member(desk, role="", least=2, **wanted):
     roles = {"role": role, "roles": {"driver": {"min": 1, "max": 1}, "worker": {"min": 1, "max": 4}}}
     gang = {"name": "g", "min": least, **(roles if role else {})}
     return desk.submit(system={"sched": {"gang": gang}}, **wanted)
-
-
-def test_a_gang_passes_a_cap_whole_or_not_at_all():
-    desk = Desk(caps=Caps(cores=2))
-    running = desk.run()
-    first = member(desk)
-    assert desk.told() == [("alloc", 2)]
-    member(desk)
-    assert desk.told() == [("cancel", 2)]
-    desk.verdict(first, 3)
-    desk.manager.release(running, desk.now)
-    assert desk.told() == [("free", 1), ("alloc", 2), ("alloc", 3)]
-
-
-def test_fair_share_puts_the_lighter_user_first_within_a_priority():
-    desk = Desk(fair_share=True)
-    heavy = desk.run(user=1)
-    desk.sleep(3600)
-    desk.submit(user=1), desk.submit(user=2), desk.submit(user=1, priority=17)
-    again, light, urgent = (payload["priority"] for _, payload in desk.sent())
-    assert urgent > light > again
-    assert desk.manager.shares.priority(heavy.record) >= light  # so that a share alone preempts nobody
-    (usage,) = desk.manager.shares.usage(desk.now)
-    assert (usage.user, usage.core_hours, usage.share) == (1, 1.0, 1.0)
-
-
-def test_old_usage_decays():
-    desk = Desk(half_life=3600)
-    for user, hours in ((1, 2), (2, 0)):
-        job = desk.run(user=user)
-        desk.sleep(60)
-        desk.manager.release(job, desk.now)
-        desk.sleep(hours and hours * 3600 - 60)
-    assert [each.share for each in desk.manager.shares.usage(desk.now)] == pytest.approx([0.2, 0.8])
 
 
 def test_scaling_copies_a_member_and_drops_the_waiting_and_then_the_newest():
@@ -271,9 +208,36 @@ def test_a_jobspec_too_deep_to_read_back_is_refused():
     assert Desk().submit(system={"wide": [[]] * 300, "text": '\\"' + "[" * 300}).record.state == "pending"
 
 
-def test_a_flood_under_a_cap_keeps_its_order_and_a_higher_priority_passes_it():
-    desk = Desk(caps=Caps(cores=2))
-    asked = [each for _ in range(50) if desk.submit() for each in desk.told()]
-    assert asked == [("alloc", 1), ("alloc", 2)]
-    desk.submit(priority=20)
-    assert desk.told() == [("cancel", 2), ("alloc", 51)]
+def test_whole_nodes_count_with_all_that_is_in_them():
+    record = Desk().submit(nodes=2, exclusive=True).record
+    assert (record.nodes, record.cores, record.gpus) == (2, 8, 4)
+
+
+def test_time_that_a_pause_has_saved_is_cut_where_the_scheduler_says():
+    desk = Desk()
+    job = desk.run(duration=100)
+    desk.manager.extend(job, 50, desk.now)
+    (asked,) = desk.peer.settle(desk.now)
+    assert desk.hear(asked.reply({"expiration": 1120})) == []
+    assert job.record.expiration == job.record.R.execution.expiration == 1120
+
+
+def test_the_scheduler_is_not_sent_what_only_an_executor_reads():
+    desk = Desk()
+    desk.submit(name="large", system={"environment": {"TOKEN": "x" * 5000}, "queue": "debug"})
+    ((_, alloc),) = desk.sent()
+    assert alloc["jobspec"]["attributes"]["system"] == {
+        "duration": 0,
+        "job": {"name": "large"},
+        "queue": "debug",
+    }
+
+
+def test_a_second_drain_keeps_the_first_reason_and_stores_only_what_changed():
+    targets = Desk().manager.targets
+    targets.drain(targets.select("1"), "bad memory")
+    targets.drain(targets.select("0-2"), "")
+    targets.unsaved.clear()
+    targets.drain(targets.select("1-3"), "rack")
+    assert targets.reasons == {"bad memory": "1", "rack": "2-3"} and not targets.up
+    assert {key for _, key in targets.unsaved} == {"=", "=rack"}

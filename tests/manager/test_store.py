@@ -42,11 +42,11 @@ def overwrite(path, at, data):
         file.write(data)
 
 
-def test_jobs_marks_and_usage_come_back(path):
+def test_jobs_and_marks_come_back(path):
     desk = Desk(load(path))
     assert [job.record.name for job in desk.manager.index.jobs.values()] == ["kept"]
     assert format_idset(desk.manager.targets.up) == "0-1"
-    assert desk.manager.held_by(1000) == (1, 1, 0) and desk.submit().record.id == 202
+    assert list(desk.manager.index.running) == [1] and desk.submit().record.id == 202
 
 
 @pytest.mark.parametrize(

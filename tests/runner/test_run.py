@@ -6,7 +6,7 @@ import termios
 import time
 
 from fluxsched.client import make_jobspec
-from fluxsched.importers.discovery import cpus_of_cores
+from fluxsched.importers.job_environment import cpus_of_cores
 from tests.daemon.running import until
 from tests.runner.conftest import COUNTER, ONE_CORE, state_of
 

@@ -91,6 +91,7 @@ class Job(Result):
     cause: str = ""  # why it ended badly: failed, timeout, preempt, lost, gang, dependency, cancel and so on
     note: str = ""
     team: str = ""  # the one that it names
+    gpu_share: float = 0.0  # of each of its GPUs, where it has only a part
     rendezvous: Rendezvous | None = None
     array: str = ""  # the ids of all of its array's tasks, as in "8-47"
     index: int | None = None  # in its array

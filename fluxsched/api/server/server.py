@@ -311,7 +311,7 @@ class Connection:
 
 def _as_api_error(fault: Exception) -> ApiError:
     if isinstance(fault, ApiError):
-        return fault
+        return ApiError(fault.code, str(fault))  # a traceback would keep the request alive
     if isinstance(fault, NoSuchTarget):
         return ApiError(Code.NOT_FOUND, str(fault))
     if isinstance(fault, FluxschedError):

@@ -29,7 +29,7 @@ def host_state_dir(shared: Path) -> Path:
 def other_host(state_dir: Path) -> str:
     """The host whose daemon last locked this directory, unless it is this one."""
     with suppress(OSError, ValueError):
-        _, host = (state_dir / "lock").read_text().split()
+        host = (state_dir / "host").read_text().strip()
         return "" if host == os.uname().nodename else host
     return ""
 

@@ -4,8 +4,9 @@ from fluxsched.api.schema import messages as api
 from fluxsched.api.schema.messages import FINISHED, Job
 from fluxsched.api.schema.rpc import ApiError, Caller, Code
 from fluxsched.manager.job import StoredJob
+from fluxsched.manager.lifecycle import wrong_state
 from fluxsched.manager.lookup import no_such_job
-from fluxsched.manager.manager import Manager, wrong_state
+from fluxsched.manager.manager import Manager
 from fluxsched.manager.service import ManagerService
 
 

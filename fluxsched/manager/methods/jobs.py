@@ -9,7 +9,7 @@ from fluxsched.api.schema.rpc import ApiError, Caller, Code, Handler
 from fluxsched.formats.duration import parse_duration
 from fluxsched.manager.job import GangKey
 from fluxsched.manager.launching import note_exit
-from fluxsched.manager.manager import check_pausable, wrong_state
+from fluxsched.manager.lifecycle import check_pausable, wrong_state
 from fluxsched.manager.methods.base import Methods
 from fluxsched.manager.service import ManagerService
 

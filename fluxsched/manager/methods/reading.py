@@ -1,6 +1,5 @@
 """The methods that read jobs, wait for them or watch them."""
 
-import time
 from itertools import islice
 
 from msgspec.structs import replace
@@ -85,15 +84,12 @@ class ReadingMethods(Methods):
 
     def withheld(self, caller: Caller, wish: api.WithheldWish) -> api.Withheld:
         manager = self._manager
-        kept, arrays = manager.capped | manager.withholding.jobs, manager.index.arrays.values()
+        kept, arrays = manager.withholding.jobs, manager.index.arrays.values()
         records = [manager.index.jobs[job_id].record for job_id in islice(kept, wish.limit)]
         fronts = (array.task(array.dormant.min()) for array in arrays if array.dormant)
         records += map(self._shown, islice(fronts, wish.limit - len(records)))
         dormant = manager.tasks.dormant_by_user.total()
         return api.Withheld(len(kept) + dormant, sorted(records, key=lambda record: record.id))
-
-    def usage(self, caller: Caller, _: api.Nothing) -> api.Usage:
-        return api.Usage(self._manager.shares.usage(time.time()))
 
     def watch(self, caller: Caller, wish: api.Watch) -> api.Done:
         if wish.ids is None:

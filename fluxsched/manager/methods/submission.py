@@ -1,5 +1,6 @@
 """The methods that make jobs."""
 
+import asyncio
 import math
 import posixpath
 import time
@@ -29,6 +30,7 @@ from fluxsched.manager.service import ManagerService
 
 MAX_PROGRAM = 4 * 2**20
 
+_DRAFTS_A_TURN = 100
 _MOST_REMEMBERED = 10_000
 
 Wish = api.Submit | api.SubmitMany | Batch
@@ -58,7 +60,11 @@ class SubmissionMethods(Methods):
             return api.SubmittedMany(list(ids))
         if sum(each.count for each in wish.jobs) > api.MAX_SUBMIT:
             raise ApiError(Code.INVALID_PARAMS, f"at most {api.MAX_SUBMIT} jobs can be submitted at once")
-        kinds = [replace(self._manager.draft(each.jobspec), priority=each.priority) for each in wish.jobs]
+        kinds = []
+        for number, each in enumerate(wish.jobs, 1):
+            kinds.append(replace(self._manager.draft(each.jobspec), priority=each.priority))
+            if not number % _DRAFTS_A_TURN:
+                await asyncio.sleep(0)
         await self._check(kinds, caller.user)
         if not (ids := self._submitted_before(caller, wish)):
             ids = self._take(
@@ -124,7 +130,7 @@ class SubmissionMethods(Methods):
         if not any(draft.ask.gang for draft in kinds):
             return
         manager = self._manager
-        self._service.settle()
+        self._service.settle()  # which wakes an array's tasks
         jobs = [job for job in map(manager.index.jobs.get, ids) if job]
         await self._service.why_infeasible(kinds[0], user)  # by its answer the gang has had a verdict
         if self._manager is not manager:
@@ -173,7 +179,6 @@ class SubmissionMethods(Methods):
             asked.command = shown_command(name_and_command(wish.jobspec)[1])
             asked.terms = replace(asked.terms, log=wish.executes.log)
         drafts = [draft for draft, count in kinds for _ in range(count)]
-        self._manager.check_caps(drafts, caller.user)
         jobs = submit_jobs(self._changing(), drafts, asked)
         self._attach_all(caller, wish, jobs)
         return range(jobs[0].record.id, jobs[-1].record.id + 1)
@@ -183,7 +188,6 @@ class SubmissionMethods(Methods):
         count = len(indices) or 1
         check_copies([(draft, count if draft.ask.gang else min(count, 4 * WINDOW))])
         asked = self._admit(caller, wish, [(draft, count)])
-        self._manager.check_caps([draft], caller.user)
         asked.program = _checked(program)
         asked.command = shown_command([_readable(program, word) for word in program.command])
         log = _readable(program, posixpath.join(program.cwd, program.log))
