@@ -41,11 +41,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: fluxsche
 subjects:
   - {kind: ServiceAccount, name: fluxsched, namespace: kube-system}
 ---
-# Made here, so that the account needs no right to make Leases.
-apiVersion: coordination.k8s.io/v1
-kind: Lease
-metadata: {name: fluxsched, namespace: kube-system}
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: fluxsched, namespace: kube-system}
@@ -54,6 +49,9 @@ rules:
     resources: [leases]
     resourceNames: [fluxsched]
     verbs: [get, update]
+  - apiGroups: [coordination.k8s.io]  # RBAC cannot limit this one by name
+    resources: [leases]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -47,6 +47,10 @@ class Leader:
     def _spec(self) -> dict[str, Any]:
         return (self._lease or {}).get("spec") or {}
 
+    @property
+    def _expiry(self) -> float:
+        return self._seen_at + float(self._spec.get("leaseDurationSeconds") or 0)
+
     async def until_safe(self) -> None:
         """Await this before each write. It waits while the Lease may have passed to another replica."""
         while time.monotonic() >= self._safe_until:
@@ -70,7 +74,8 @@ class Leader:
             if news != said:
                 log.info("standing by", why=news)
                 said = news
-            await asyncio.sleep(self._seconds / _TRIES_IN_A_LEASE)
+            pause, left = self._seconds / _TRIES_IN_A_LEASE, self._expiry - time.monotonic()
+            await asyncio.sleep(left if 0 < left < pause else pause)
 
     async def hold(self) -> None:
         """Raises NotLeading once another replica has had the Lease. A mere lapse ends nothing."""
@@ -98,8 +103,7 @@ class Leader:
         began, exists = time.monotonic(), await self._read()
         spec = self._spec
         if self.holder != self._identity:
-            expiry = self._seen_at + (spec.get("leaseDurationSeconds") or 0)
-            if self.holder and time.monotonic() < expiry:
+            if self.holder and time.monotonic() < self._expiry:
                 return False
             spec = {
                 "holderIdentity": self._identity,

@@ -22,6 +22,21 @@ def test_thousandths_init_containers_and_other_schedulers_pods_are_counted(space
     assert space.bound("three")
 
 
+def test_overhead_and_a_resize_under_way_are_counted(space):
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "vm"}}
+    space.plane.create(runtime | {"handler": "vm", "overhead": {"podFixed": {"cpu": "250m"}}})
+    space.add_node("a", cpu="2")
+    space.add_pod("shrinking", {"cpu": "500m"}, nodeName="a")
+    held = {"name": "main", "allocatedResources": {"cpu": "1"}}
+    status = f"{space.pods}/shrinking/status"
+    space.plane.call("PATCH", status, {"status": {"containerStatuses": [held]}})
+    space.add_pod("vm", {"cpu": "1"}, runtimeClassName="vm")
+    space.waits("vm", "1.25 cores")
+    held["allocatedResources"]["cpu"] = "500m"
+    space.plane.call("PATCH", status, {"status": {"containerStatuses": [held]}})
+    assert space.bound("vm")
+
+
 def test_a_pod_that_needs_the_room_of_another_schedulers_pod_holds_nobody_up(space):
     space.add_node("a", cpu="4")
     space.add_pod("agent", {"cpu": "100m"}, schedulerName="other", nodeName="a")

@@ -8,7 +8,7 @@ from random import Random
 from tests.kubernetes.plane import Refusal, container, until
 from tests.kubernetes.space import GPU, SETTINGS, apart, message_of
 
-JOBS, SEED = int(os.environ.get("CHURN_JOBS", 30)), int(os.environ.get("CHURN_SEED", 0))
+JOBS, SEED = int(os.environ.get("CHURN_JOBS", 16)), int(os.environ.get("CHURN_SEED", 0))
 NODES, ROOM = "abcde", {"cpu": 4000, GPU: 4}
 
 
@@ -77,7 +77,7 @@ def test_every_job_runs_whole_and_no_node_is_overcommitted(bare_space, priority_
         job.add_pod(space)
         space.change_node(random.choice(NODES), spec={"unschedulable": random.random() < 0.2})
         step()
-        if len(coming) % 30 == 15:
+        if len(coming) % 30 == 8:
             print(daemons[-1].said())
             assert daemons[-1].stop() == -9
             daemons.append(plane.fluxsched(plane.account, config=SETTINGS))

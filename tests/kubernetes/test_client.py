@@ -117,6 +117,19 @@ async def test_401_is_answered_once_with_fresh_credentials(script):
     assert [each.headers["Authorization"] for each in script.requests] == ["Bearer old", "Bearer new"]
 
 
+async def test_in_a_pod_the_service_account_is_used(tmp_path, monkeypatch):
+    from kubernetes_asyncio.config import incluster_config
+
+    for name in "TOKEN", "CERT":
+        (tmp_path / name).write_text("not a certificate")
+        monkeypatch.setattr(incluster_config, f"SERVICE_{name}_FILENAME", str(tmp_path / name))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "6443")
+    with pytest.raises(FluxschedError, match=r"cannot use the certificates for https://127\.0\.0\.1:6443"):
+        await Client.open()
+
+
 @pytest.mark.parametrize(
     ("text", "words"), [(None, "there is no kubeconfig"), ("[", "cannot read the kubeconfig")]
 )

@@ -48,6 +48,12 @@ def test_a_frozen_leader_is_replaced_and_binds_nothing_when_it_wakes(bare_space)
             assert two.stop(signal.SIGTERM) == 0
         space.remove("first")
         assert space.bound("second")
+        plane.call("DELETE", LEASE)
+        until(
+            lambda: plane.call("GET", f"{LEASE.rpartition('/')[0]}?fieldSelector=metadata.name=fluxsched")[
+                "items"
+            ]
+        )
         assert one.stop(signal.SIGTERM) == 0
 
 
