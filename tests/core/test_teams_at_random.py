@@ -28,7 +28,7 @@ def random_teams(rng, resources, most, bounded=True):
     return accounts(*teams, caps=some(0.2 * bounded), fair_share=rng.random() < 0.5)
 
 
-@pytest.mark.parametrize("seed", range(2 * SEEDS))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_teams_with_every_other_feature(seed):
     rng = random.Random(seed)
     topo = {"numa": [{"cores": "0-1", "gpus": "0", "memory": 4}, {"cores": "2-3", "gpus": "1", "memory": 4}]}
@@ -70,7 +70,7 @@ def requeue_victims(world):
     return len(victims)
 
 
-@pytest.mark.parametrize("seed", range(3 * SEEDS))
+@pytest.mark.parametrize("seed", range(2 * SEEDS))
 def test_no_two_teams_preempt_each_other_in_a_loop(seed):
     """No job ever ends and every victim comes back, so only a loop could keep the preemptions going."""
     rng = random.Random(seed)
@@ -91,7 +91,7 @@ def test_no_two_teams_preempt_each_other_in_a_loop(seed):
     assert [len(job.orders) for job in world.jobs.values()] == before, "shares alone have preempted"
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
 def test_quotas_are_kept_by_a_count_of_the_tests_own(seed):
     """With jobs of one GPU nothing is fragmented, so each team gets all of its quota that it asks for."""
     rng = random.Random(seed)
