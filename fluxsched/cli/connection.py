@@ -13,7 +13,7 @@ import click
 from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError, Code, Method, Unreachable
-from fluxsched.cli.output import complain
+from fluxsched.cli.output import complain, user_name
 from fluxsched.formats.errors import FluxschedError, FormatError
 from fluxsched.formats.job_id import format_f58, parse_job_id
 
@@ -80,6 +80,10 @@ class Daemon:
             return str(job_id)
         unicode = "utf" in (sys.stdout.encoding or "").lower() and "FLUX_F58_FORCE_ASCII" not in os.environ
         return format_f58(job_id, "ƒ" if unicode else "f")
+
+    def user(self, user: int) -> str:
+        """A pod has no user: its name shows its namespace."""
+        return "" if self._id_style == "name" else user_name(user)
 
     def job_id(self, job: int | str) -> int:
         return job if isinstance(job, int) else min(self.call(wire.NAMES, wire.NamesWish(names=[job])).names)

@@ -89,7 +89,7 @@ def plan(daemon: Daemon, limit: int, as_json: bool) -> None:
         return show_json(daemon.call(wire.PLAN, wire.PlanWish(limit)))
     found = fetch_plan(daemon, limit)
     if found.running or found.waiting or found.reservations:
-        show([*draw_plan(found, daemon.label, shutil.get_terminal_size((110, 24)).columns), LEGEND])
+        show([*draw_plan(found, daemon, shutil.get_terminal_size((110, 24)).columns), LEGEND])
         if limit in (len(found.running), len(found.waiting)):
             show([f"Only the first {limit} running and waiting jobs are shown; see --limit."])
     else:

@@ -12,7 +12,7 @@ from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.rpc import ApiError
 from fluxsched.api.schema.team_messages import TEAMS
 from fluxsched.cli.connection import Daemon
-from fluxsched.cli.output import cut, table, user_name
+from fluxsched.cli.output import cut, table
 from fluxsched.cli.teams import team_table
 from fluxsched.cli.timeline import cores_and_gpus, draw_plan, fetch_plan
 from fluxsched.cli.times import from_now
@@ -21,7 +21,7 @@ from fluxsched.formats.idset import bits, format_idset, parse_idset, parse_mask
 
 _LEGEND = ". idle  + partly held  # held  x down"
 _DEEPEST = 2**16
-_MOST_COUNTS = 4  # `fluxsched resources` has them all
+_MOST_COUNTS = 4  # of those in use; `fluxsched resources` has them all
 
 
 class Line(NamedTuple):
@@ -47,7 +47,7 @@ def summary(status: wire.Status, columns: int) -> Iterator[Line]:
         ("nodes", status.held.nodes, status.usable.nodes, status.total.nodes),
         ("cores", shares.cores, status.usable.cores, status.total.cores),
         ("GPUs", shares.gpus, status.usable.gpus, status.total.gpus),
-        *((name, each.held, each.usable, each.total) for name, each in status.counts.items()),
+        *((name, each.held, each.usable, each.total) for name, each in status.counts.items() if each.held),
     ][: 3 + _MOST_COUNTS]
     margin = min(16, max(len(name) for name, *_ in bars))
     for name, held, usable, total in bars:
@@ -135,7 +135,7 @@ def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
     for job in found.waiting[window.offset :][: window.rows - 1]:
         with suppress(ApiError):  # it has just ended
             record = daemon.call(api.JOB, api.JobRef(job.id))
-            who = daemon.label(job.id), user_name(job.user), job.gang or record.name, job.queue
+            who = daemon.label(job.id), daemon.user(job.user), job.gang or record.name, job.queue
             rows.append(
                 (
                     *who,
@@ -151,7 +151,7 @@ def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
 def _timeline(daemon: Daemon, found: wire.Plan, window: Window) -> list[Line]:
     if not (found.running or found.waiting or found.reservations):
         return []
-    heading, *rows = _headed(draw_plan(found, daemon.label, window.columns - 1), "marks")
+    heading, *rows = _headed(draw_plan(found, daemon, window.columns - 1), "marks")
     return [heading, *shown] if (shown := rows[window.offset :][: window.rows - 1]) else []
 
 

@@ -1,6 +1,6 @@
 """The plan as a table with a bar for each job and reservation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import ceil
 
 from fluxsched.api.schema import scheduler_messages as wire
@@ -19,7 +19,7 @@ def fetch_plan(daemon: Daemon, limit: int) -> wire.Plan:
     """With the withheld jobs: the scheduler does not know of them, but to their users they wait too."""
     plan = daemon.call(wire.PLAN, wire.PlanWish(limit))
     for job in daemon.withheld(max(0, limit - len(plan.waiting))).jobs:
-        state = "held" if job.held else "capped"
+        state = "held" if job.held else "withheld"
         plan.waiting.append(
             wire.Planned(job.id, state, job.user, job.priority, job.nodes, job.cores, job.gpus, gang=job.gang)
         )
@@ -31,14 +31,14 @@ def cores_and_gpus(job: wire.Planned) -> tuple[str, str]:
     return f"{held.cores:.15g}", f"{held.gpus:.15g}"
 
 
-def draw_plan(plan: wire.Plan, label: Callable[[int], str], columns: int) -> Iterator[str]:
+def draw_plan(plan: wire.Plan, daemon: Daemon, columns: int) -> Iterator[str]:
     now = plan.now
     rows: list[tuple[object, ...]] = []
     spans: list[tuple[str, float | None, float | None]] = []
     for job in (*plan.running, *plan.waiting):
-        name = label(job.id) + (f" ({job.gang})" if job.gang else "")
+        name = daemon.label(job.id) + (f" ({job.gang})" if job.gang else "")
         times = from_now(job.start, now) or "unknown", from_now(job.end, now) or "-"
-        rows.append((name, job.state, user_name(job.user), job.nodes or "-", *cores_and_gpus(job), *times))
+        rows.append((name, job.state, daemon.user(job.user), job.nodes or "-", *cores_and_gpus(job), *times))
         spans.append(("=" if job.state == "pending" else "#", job.start, job.end))
     horizon = max((when for _, *both in spans for when in both if when), default=now)
     for each in plan.reservations:

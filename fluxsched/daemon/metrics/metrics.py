@@ -15,7 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from fluxsched.api.server import scheduler_machine
-from fluxsched.core import Core, Placement, status
+from fluxsched.core import Core, Placement, status, team_status
 from fluxsched.daemon.metrics import team_metrics
 from fluxsched.daemon.metrics.counters import Counters, Histogram
 
@@ -98,6 +98,7 @@ def _of_core(core: Core) -> Iterator[Metric]:
     cluster, now = core.cluster, scheduler_machine.status(core)
     yield _gauge("queue_depth", "Jobs that wait in the scheduler's queue.", now.waiting)
     yield _gauge("running_jobs", "Jobs that hold resources, paused ones included.", now.running)
+    yield _gauge("capped_jobs", "Jobs that wait for their user's cap.", team_status.capped_jobs(core))
     yield _gauge("paused_jobs", "Jobs that are paused, pausing or resuming.", now.paused)
     total, up, held = (
         {name: getattr(each, name) for name in _RESOURCES} for each in (now.total, now.usable, now.held)
@@ -134,7 +135,6 @@ def _of_queues(core: Core) -> Iterator[Metric]:
 def _of_manager(service: "ManagerService") -> Iterator[Metric]:
     manager = service.manager
     yield _gauge("active_jobs", "Jobs of the embedded manager that have not ended.", len(manager.index.jobs))
-    yield _gauge("capped_jobs", "Jobs that wait for their user's cap.", len(manager.capped))
     yield _counter("refused_submits", "Submits that were refused as impossible.", service.refused_submits)
     yield _counter("failed_commits", "Commits that the store refused.", service.failed_commits)
 
