@@ -41,13 +41,16 @@ class FluxConversation(Conversation):
         self._marks: Marks | None = None
         self._asked_at = -inf  # for the configuration that is in force
         self._ending: set[int] = set()
-        self.follow_match_format()
+        self.follow_settings()
 
-    def follow_match_format(self) -> None:
-        self._acquired.set_match_format(self._site.match_format)
+    def follow_settings(self) -> None:
+        self._acquired.set_match_format(self._site.settings.match_format)
+        if self.core:
+            self._signals.resubmissions.enabled = self._site.settings.resubmit
 
     def _prepare(self) -> None:
         assert self.core
+        self.follow_settings()
         requests = self._requests
         marks = self._marks = Marks(self._site, self.core, self._acquired.key, super()._tell)
         for name in marks.methods:

@@ -10,8 +10,8 @@ from msgspec import Struct, field
 
 from fluxsched.fluxion import tables
 from fluxsched.fluxion.access import Access
+from fluxsched.fluxion.options import FluxSettings
 from fluxsched.formats.errors import FluxschedError
-from fluxsched.formats.scheduling import MatchFormat
 from fluxsched.formats.topology import Device
 
 FILE_NAME = "fluxion.json"
@@ -52,7 +52,7 @@ class Site:
         self.kept = load_kept(state_dir)
         self.configuration: dict[str, Any] = {}  # the tables that matter to a scheduler
         self.access = Access(private=True)  # until Flux has said otherwise
-        self.match_format: MatchFormat | Literal[""] = ""
+        self.settings = FluxSettings()  # with what is taken over from Fluxion
 
     def configure(self, config: dict[str, Any]) -> None:
         """Takes Flux's whole configuration."""

@@ -6,6 +6,7 @@ import pytest
 
 from fluxsched.core import JobState, status
 from fluxsched.fluxion.conversation import FluxConversation
+from fluxsched.fluxion.options import FluxSettings
 from fluxsched.fluxion.site import FILE_NAME, Site
 from fluxsched.formats.errors import FluxschedError
 from tests.protocol.scripted import DENY, GRANT, GUEST, Talk, cores, jobspec, nodes, ranks_of, resource_set
@@ -123,6 +124,14 @@ def test_private_mode_keeps_the_other_job_out_of_a_preemptions_note(tmp_path):
     victim = flux.start().run(nodes(4), priority=1, **{"preemptible-after": 0})
     flux.waiting(nodes(4))
     assert victim.exceptions[0]["note"] == "preempted for another job"
+
+
+def test_the_match_format_follows_the_settings_from_one_grant_to_the_next(tmp_path):
+    flux = Flux(tmp_path, chassis_with_drives()).start()
+    assert "scheduling" in flux.run(nodes(1)).r
+    flux.site.settings = FluxSettings("rv1_nosched")
+    flux.conversation.follow_settings()
+    assert "scheduling" not in flux.run(nodes(1)).r
 
 
 def test_a_job_in_housekeeping_is_ending(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import structlog
+from msgspec.structs import replace
 
 from fluxsched.api.schema.scheduler_messages import Why
 from fluxsched.api.server import scheduler_machine
@@ -140,9 +141,9 @@ class FluxManager(JobManager):
         assert scheduler
         if takeover.settings != scheduler.settings:
             scheduler.configure(takeover.settings)
-        self._site.match_format = takeover.match_format
+        self._site.settings = replace(self.daemon.config.flux, match_format=takeover.match_format)
         if self._conversation:
-            self._conversation.follow_match_format()
+            self._conversation.follow_settings()
         old, self._logged = self._logged, takeover
         if takeover.taken != old.taken:
             log.info("took over Fluxion's settings", settings=takeover.taken)
