@@ -47,10 +47,11 @@ def load_kept(state_dir: Path) -> Kept:
 
 class Site:
     def __init__(self, state_dir: Path, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when `configuration` has changed."""
+        """`on_change` is called when `configuration` is first known, and when it has changed."""
         self._path, self._on_change = state_dir / FILE_NAME, on_change
         self.kept = load_kept(state_dir)
         self.configuration: dict[str, Any] = {}  # the tables that matter to a scheduler
+        self._configured = False
         self.access = Access(private=True)  # until Flux has said otherwise
         self.settings = FluxSettings()  # with what is taken over from Fluxion
 
@@ -58,8 +59,8 @@ class Site:
         """Takes Flux's whole configuration."""
         configuration = tables.in_force(config, self.kept.arguments, os.environ)
         self.access = Access.of(configuration)
-        if configuration != self.configuration:
-            self.configuration = configuration
+        if configuration != self.configuration or not self._configured:
+            self.configuration, self._configured = configuration, True
             self._on_change()
 
     def keep(self, **changes: Any) -> None:

@@ -100,6 +100,15 @@ def test_a_bad_mark_is_refused_and_changes_nothing(tmp_path, method, payload, er
     assert len(flux.core.cluster.up) == 4 and not flux.core.cluster.properties and not any(tmp_path.iterdir())
 
 
+def test_a_site_reports_its_first_configuration_even_if_it_is_empty(tmp_path):
+    changes = []
+    site = Site(tmp_path, lambda: changes.append(site.access.private))
+    assert site.access.private
+    for config in ({}, {"exec": {}}, {"access": {"private-mode": True}}):
+        site.configure(config)
+    assert changes == [False, True]
+
+
 def test_a_damaged_file_of_marks_is_named(tmp_path):
     (tmp_path / FILE_NAME).write_text('{"version": 2}')
     with pytest.raises(FluxschedError, match=FILE_NAME):

@@ -142,11 +142,13 @@ def test_fluxions_arguments_and_marks_are_taken_over_and_outlast_kill_9(tmp_path
             ask(flux, f"sched-fluxion-resource.{method}", payload, os.getuid(), OWNER)
         flux.serve("--replace")
         flux.kill_daemon()
-        flux.serve()
+        (tmp_path / "ours.toml").write_text('flux.match_format = "rv1"')
+        flux.serve("--config", tmp_path / "ours.toml")
         stats = json.loads(flux("module stats sched"))
         assert (stats["policy"], stats["up"]) == ("hybrid", "0-1")
         assert "chassis0/ssd1" in str(call(flux, os.getuid(), "drained"))
-        assert flux.ranks(flux.run("-n1 --requires=fast")) == "1"
+        job = flux.run("-n1 --requires=fast")
+        assert flux.ranks(job) == "1" and "/cluster0/chassis0/n1" in flux(f"job info {job} R")
         up = {"resource_path": "/cluster0/chassis1", "status": "up"}
         ask(flux, "sched-fluxion-resource.set_status", up, os.getuid(), OWNER)
         assert "ssd" in flux.reason(flux("job submit job"))
