@@ -177,6 +177,13 @@ def test_a_job_without_gpus_keeps_off_the_cores_that_free_gpus_need():
     assert site.run("slot/core=12").nodes == [1]
 
 
+def test_where_cores_are_scarce_each_node_keeps_some_for_its_free_gpu():
+    site = Site(inventory(node(16, 1), node(16, 1)))
+    for _ in range(5):
+        site.free(share(site, 0.5, "slot/[core=2;gpu]"), site.run("slot/core=16"))
+    assert [site.run("slot/core=5").nodes for _ in range(2)] == [[0], [1]]
+
+
 def test_what_packing_has_learned_is_in_the_snapshot():
     rng, site = random.Random(1), Site(inventory(*[node(16, 4, memory=65536), node(32, 2, memory=65536)] * 4))
     for step in range(90):

@@ -91,7 +91,7 @@ def _candidates(need: Need, units: int, view: FreeIndex, allowed: BitMap, waste:
             else:
                 yield from [alike.min() for kind in kinds if (alike := kind & group)]
     idle, types = view.idle & allowed, 0
-    for node_type in view.cluster.node_types if idle else ():
+    for node_type in view.cluster.types_of(idle):
         if idle.intersect(node_type.ranks) and node_type.capacity(node_type.full, unit, units) == units:
             yield (idle & node_type.ranks).min()
             if (types := types + 1) == _IDLE_TYPES:

@@ -73,7 +73,7 @@ def resolve(
     unit = part.unit
     hosts = [
         node_type
-        for node_type in cluster.node_types
+        for node_type in cluster.types_of(matching)
         if node_type.ranks.intersect(matching) and node_type.capacity(node_type.full, unit, 1)
     ]
     if unit.alone and not part.drawn and (whole := _as_whole_nodes(part, hosts)):
@@ -96,7 +96,7 @@ def resolve(
     if unit.shares_gpus and not whole_nodes:
         shares = (each.gpu_share(unit, gpu) for each in hosts for gpu in bits(each.gpu_ids))
         need.gpu_share = min(shares, default=unit.gpu_share or WHOLE)
-    if unit.gpus and not whole_nodes:
+    if not whole_nodes:
         need.gpu_ask = GpuAsk(unit.gpus, min(need.gpu_share, WHOLE), unit.thousandths_of_cores, unit.memory)
     return need
 

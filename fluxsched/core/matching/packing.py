@@ -100,7 +100,7 @@ def capacity(need: Need, view: FreeIndex, allowed: BitMap) -> int:
     if need.whole:
         return min(need.count, total + view.idle.intersection_cardinality(allowed))
     idle = view.idle & allowed if len(cluster.node_types) > 1 else None
-    for node_type in cluster.node_types:
+    for node_type in cluster.node_types if idle is None else cluster.types_of(idle):
         if nodes := (
             view.idle.intersection_cardinality(allowed)
             if idle is None
@@ -164,7 +164,7 @@ class _Filling:
     def use_idle(self, idle: BitMap, least: int = 1) -> None:
         """Fill the smallest idle nodes that take `least` units."""
         unit, cluster = self.need.unit, self.view.cluster
-        for node_type in cluster.node_types if idle else ():
+        for node_type in cluster.types_of(idle):
             candidates = idle & node_type.ranks if len(cluster.node_types) > 1 else idle
             if not candidates:
                 continue

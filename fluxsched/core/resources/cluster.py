@@ -31,14 +31,16 @@ __all__ = ["Cluster", "union"]
 class Cluster(Nodes):
     def __init__(self, inventory: Inventory) -> None:
         super().__init__(inventory)
-        self.demand = Demand()
+        self.demand = Demand(self.capacity)
 
     def _whole_by_type(self, placement: Placement) -> list[tuple[NodeType, int]]:
         whole = placement.whole
         if len(self.node_types) == 1 or not whole:
             return [(self.node_types[0], len(whole))] if whole else []
         return [
-            (each, nodes) for each in self.node_types if (nodes := whole.intersection_cardinality(each.ranks))
+            (each, nodes)
+            for each in self.types_of(whole)
+            if (nodes := whole.intersection_cardinality(each.ranks))
         ]
 
     def totals(self, placement: Placement) -> Totals:

@@ -4,10 +4,11 @@ Nothing is learned until a job asks for a share of a GPU, and it is all forgotte
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from fluxsched.core.model.amounts import Amounts
 from fluxsched.formats.share import WHOLE
 
 _MEMORY = 8192  # jobs; with more, what is known counts half
@@ -17,10 +18,13 @@ _TIGHTNESS = 0.02  # of two remainders that will both be used, the smaller is a 
 _PLENTY, _TIGHT_WEIGHT = 1.25, 0.5  # a node needs more cores than the mean for its GPUs to be safe
 _WIDE_WEIGHT, _WIDE_LEAST = 0.15, 0.8  # a job of several GPUs is taken to need at least 0.8 of their mean
 _MOST_WIDTHS = 4
+# Where cores run out before GPUs do, a node with free GPU keeps its last cores for the jobs that need fewest.
+_LAST_CORES, _LAST_WEIGHT, _LAST_MILLIGPUS = 3, 3.0, 500  # the cores of so many GPUs; the rest weigh them
+_FULL_SCARCITY = 0.15  # jobs want so much more core for each GPU than the cluster has
 
 
 class GpuAsk(NamedTuple):
-    """What a job wants on one node."""
+    """What a job wants on one node. It may want no GPU, and still take the cores that one needs."""
 
     gpus: int
     share: int  # thousandths of each
@@ -40,7 +44,8 @@ _Totals = dict[tuple[int, int], tuple[int, int, int]]
 class Waste:
     """Prices the state of a node, in thousandths of a GPU that are expected to stay unused."""
 
-    def __init__(self, totals: _Totals) -> None:
+    def __init__(self, totals: _Totals, supply: float) -> None:
+        """`supply` is the cluster's cores for each GPU."""
         self._sizes: Counter[int] = Counter()
         for (gpus, share), (jobs, _, _) in totals.items():
             if share < WHOLE:
@@ -48,8 +53,10 @@ class Waste:
         milligpus = sum(gpus * share * jobs for (gpus, share), (jobs, _, _) in totals.items())
         # What a thousandth of a GPU takes to keep it busy. 0: nothing.
         self.millicores, self.memory = (
-            sum(each[at] for each in totals.values()) / milligpus for at in (1, 2)
+            sum(each[at] for (gpus, _), each in totals.items() if gpus) / milligpus for at in (1, 2)
         )
+        scarcity = sum(cores for _, cores, _ in totals.values()) / milligpus / supply - 1
+        self._last_weight = _LAST_WEIGHT * min(1.0, max(0.0, scarcity / _FULL_SCARCITY))
         wide = [
             (_WIDE_WEIGHT * WHOLE * gpus * WHOLE * gpus * jobs / milligpus, gpus, cores / jobs, memory / jobs)
             for (gpus, share), (jobs, cores, memory) in totals.items()
@@ -89,6 +96,8 @@ class Waste:
         fed = millicores / self.millicores if self.millicores else _PLENTY * milligpus
         at_risk = milligpus - fed / _PLENTY
         waste = _TIGHT_WEIGHT * at_risk * at_risk / milligpus if at_risk > 0 else 0.0
+        if self._last_weight and (low := 1 - fed / (_LAST_CORES * WHOLE)) > 0:
+            waste += self._last_weight * min(milligpus, _LAST_MILLIGPUS) * low * low
         if self.memory and memory < fed * self.memory:
             fed = memory / self.memory
         if fed < milligpus:
@@ -102,7 +111,9 @@ class Waste:
 class Demand:
     """It learns in steps, each a quarter of what it knows, so that prices seldom have to be worked out."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: Callable[[], Amounts]) -> None:
+        self._capacity = capacity
+        self._supply = 1.0
         self.waste: Waste | None = None
         self._totals: _Totals = {}
         self._jobs = 0
@@ -126,21 +137,29 @@ class Demand:
         for ask in self._recent:
             jobs, cores, memory = totals.get(ask[:2], (0, 0, 0))
             totals[ask[:2]] = (jobs + 1, cores + ask.millicores, memory + ask.memory)
+        has = self._capacity()
+        self._supply = max(1, has.millicores) / max(1, has.milligpus)
         self._adopt(totals if any(share < WHOLE for _, share in totals) else {}, [])
 
     def _adopt(self, totals: _Totals, recent: list[GpuAsk]) -> None:
         self._totals, self._recent = totals, recent
         self._jobs = sum(jobs for jobs, _, _ in totals.values())
-        self.waste = Waste(totals) if totals else None
+        self.waste = Waste(totals, self._supply) if totals else None
 
     def state(self) -> Any:
         """Plain data for `load`, or None while nothing is known."""
         if not self._totals:
             return None
         totals = [[*key, *value] for key, value in self._totals.items()]
-        return {"version": 1, "totals": totals, "recent": [list(ask) for ask in self._recent]}
+        return {
+            "version": 1,
+            "totals": totals,
+            "supply": self._supply,
+            "recent": [list(ask) for ask in self._recent],
+        }
 
     def load(self, state: Any) -> None:
         rows, recent = (state["totals"], state["recent"]) if state else ((), ())
+        self._supply = state["supply"] if state else 1.0
         totals = {(gpus, share): (jobs, cores, memory) for gpus, share, jobs, cores, memory in rows}
         self._adopt(totals, [GpuAsk(*ask) for ask in recent])

@@ -1,6 +1,6 @@
 """The cluster as it stands: its nodes and their groups, what is up, and what has joined, changed or gone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -138,6 +138,7 @@ class Nodes:
         node_types = self.node_types = sorted(
             self._types.values(), key=lambda each: (each.gpus, each.cores, each.memory, each.ranks.min())
         )
+        self._place_of = {node_type: at for at, node_type in enumerate(node_types)}
         by_size: dict[tuple[int, int], list[BitMap]] = {}
         for node_type in node_types:
             by_size.setdefault((node_type.gpus, node_type.cores), []).append(node_type.ranks)
@@ -153,6 +154,14 @@ class Nodes:
         self.levels = [TopologyLevel(level, self.ranks) for level in self._levels.values()]
         self.level_named = {level.type: level for level in self.levels}
         self.pools = Pools(zip(self._levels.values(), self.levels, strict=True), self._stocks, self.ranks)
+
+    def types_of(self, ranks: BitMap) -> Sequence[NodeType]:
+        """The types of these nodes and perhaps others, smallest first, at a cost that follows the fewer."""
+        if len(ranks) >= len(self.node_types):
+            return self.node_types
+        return sorted(
+            {self.type_of[rank] for rank in ranks if rank in self.ranks}, key=self._place_of.__getitem__
+        )
 
     def inventory(self) -> Inventory:
         """The cluster as it is now, but with its shrunk targets only down."""
