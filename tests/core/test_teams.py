@@ -371,12 +371,21 @@ def test_a_user_at_the_cap_preempts_their_own_job(idle_nodes):
 
 
 def test_a_job_that_was_paused_for_a_cap_goes_on_once_its_cores_fit_again():
-    world = World(machine(("0-1", "0-3")), accounts=accounts(caps={"cores": 4}))
+    world = World(machine(("0", "0-3"), ("1", "0-3", "0")), accounts=accounts(caps={"cores": 4}))
     low = world.run("slot/core=4", priority=4, **loose("pause"))
-    urgent = world.run("slot/core=4")
+    urgent = world.run(gpus(1))
+    assert low.ranks != urgent.ranks
     assert low.told == ["Stop"]
     world.free(urgent)
     assert low.told == ["Stop", "Continue"]
+
+
+def test_a_job_that_was_paused_by_hand_counts_in_full_and_must_end_to_make_room_under_a_cap():
+    world = World(machine(("0-1", "0-3")), accounts=accounts(caps={"cores": 4}))
+    low = world.run("slot/core=4", priority=4, **loose("pause"))
+    world.tell(e.Pause(low.id))
+    world.submit("slot/core")
+    assert told_to_go(world) == [low]
 
 
 # Fair share

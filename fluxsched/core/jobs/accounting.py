@@ -1,7 +1,7 @@
 """Tells the ledger what jobs hold, and what is kept for them."""
 
 from fluxsched.core.accounts.directory import NOBODY, Directory
-from fluxsched.core.accounts.footprint import Footprint, least_of, without_cores
+from fluxsched.core.accounts.footprint import least_of, without_cores
 from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.accounts.ledger import Holding, Ledger, Payer
 from fluxsched.core.accounts.wording import missing_resources, never
@@ -58,13 +58,13 @@ def charge(ledger: Ledger, job: RunningJob, now: float, payer: Payer | None = No
 def may_resume(ledger: Ledger, party: list[RunningJob]) -> bool:
     """Whether the cores of these paused jobs fit under their limits and caps again."""
     holdings = [(job, held) for job in party if (held := ledger.holdings.get(job.owner))]
-    lent = sum(
-        ledger.cluster.amounts(job.placement).millicores - held.footprint.amounts.get(CORES, 0)
-        for job, held in holdings
-    )
-    cores = Footprint({CORES: lent} if lent else {})
+    cores = sum(ledger.cluster.amounts(job.placement).millicores for job, _ in holdings)
+    uncounted = cores - sum(held.footprint.amounts.get(CORES, 0) for _, held in holdings)
     gauges = (gauge for _, held in holdings for gauge in held.payer.account.on_chain)
-    return not any(gauge.hard and gauge.exceeded_by(cores) and lent <= gauge.most for gauge in gauges)
+    return not any(
+        each.hard and each.resource == CORES and cores <= each.most < each.held.amount + uncounted
+        for each in gauges
+    )
 
 
 def over_bounds(ledger: Ledger, nominee: Owner) -> list[Gauge]:

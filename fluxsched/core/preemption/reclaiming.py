@@ -72,6 +72,9 @@ class Reclaiming:
         jobs = [*borrowed, *(each for each in lower if each.job.priority < entry.priority)]
         return list({each.job.id: each for each in jobs}.values())
 
+    def _is_stopped(self, victim: Victim) -> bool:
+        return any(job.id in self._state.jobs.stopped for job in victim.jobs)
+
     def _going(self, victim: Victim) -> Iterator[RunningJob]:
         """A gang's minimum takes its other members with it."""
         gang = self._gangs.of(victim.jobs[0]) if victim.firm else None
@@ -91,12 +94,12 @@ class Reclaiming:
         return refused
 
     def _freed(self, victims: list[Victim]) -> Claim:
-        """The gauges as they will be. A job that pauses gives up only its cores."""
+        """The gauges as they will be. A job that pauses gives up only its cores, and none by hand."""
         claim = self._claim()
         for job, lends in {
             job.id: (job, each.lends) for each in victims for job in self._going(each)
         }.values():
-            for held in self._holdings([job]):
+            for held in self._holdings([job]) if not (lends and job.by_hand) else ():
                 cores = Footprint({CORES: held.footprint.amounts.get(CORES, 0)})
                 claim.count([replace(held, footprint=cores) if lends else held], -1)
         return claim
@@ -116,7 +119,9 @@ class Reclaiming:
             for each in candidates.preemptible(self._entry, state.cluster.ranks, state.now, (), own)
         ]
         if all(each.resource == CORES for each in over):
-            victims = [candidates.gently(each, barred) for each in victims]
+            victims = [
+                each if self._is_stopped(each) else candidates.gently(each, barred) for each in victims
+            ]
 
         def cost(victim: Victim) -> tuple[bool, float, float]:
             gives = sum(held.footprint.amounts.get(gauge.resource, 0) for held in self._holdings(victim.jobs))
@@ -153,7 +158,7 @@ class Reclaiming:
         going = {job.id for victim in relief for job in victim.jobs}
         pool = [each for each in pool if each.job.id not in going]
         for victim in relief:
-            if not any(job.id in self._state.jobs.stopped for job in victim.jobs):
+            if not self._is_stopped(victim):
                 view.give(victim.offer)
         others = [each for each in pool if holdings[each.job.owner].payer.account.team is not team]
         for among in (
