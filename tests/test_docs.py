@@ -29,7 +29,7 @@ BLOCK = re.compile(r"^```(\w+)\n((?s:.*?))^```|(?<=\n\n)((?: {4}.*\n)+)", re.M)
 NOT_HERE = re.compile(
     r"^(make|flux|sacct|kill|python -m bench|pip|micromamba|pytest|systemctl|sudo) "
     r"|^(docker|kubectl|spark-submit) "
-    r"|--flux|--kubernetes|fluxsched (flux-setup|flux-check|shadow)"
+    r"|--flux|--kubernetes|fluxsched (flux-setup|flux-check|shadow|replay week.jsonl)"
 )
 LOOPBACK = {"tcp://*:7411": "tcp://127.0.0.1:*"}
 SACCT = """JobID|User|State|Submit|Start|End|Elapsed|Timelimit|AllocTRES

@@ -1,7 +1,7 @@
 """The soak test: seeded runs of the whole system, one after another, until enough events have passed.
 
 An event is one message between scheduler and manager, one request from a client or job record to it,
-one timer, one commit or one fault.
+one timer, one slice of a query, one commit or one fault.
 """
 
 import argparse
