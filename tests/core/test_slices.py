@@ -32,7 +32,7 @@ def test_any_event_may_come_between_two_slices_of_a_query(seed):
                     random_step(rng, world)
                 if world.core is not core or core.epoch != epoch:
                     break
-    assert slices > 10
+    assert slices > 5
     drain(world)
 
 

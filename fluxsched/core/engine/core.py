@@ -55,6 +55,8 @@ class Core:
         self._restored: list[events.Restore] | None = []  # None after the Recall
         self._hold_until = 0.0
         self._rested = False  # the last turn left nothing to do
+        self._plain = False  # only plain jobs come and go, so a turn needs nothing but the planner
+        self._budget = Budget(0)
 
     @property
     def settings(self) -> Settings:
@@ -89,14 +91,36 @@ class Core:
     def apply(self, event: Event, now: float) -> None:
         """Raises Refused, with the state unchanged, for an event that cannot be taken."""
         self.state.now = now
-        _HANDLERS[type(event)](self, event)
+        if type(event) is events.Submit:
+            self._submit(event)
+        elif type(event) is events.Free:
+            self._lifecycle.free(event.id, event.ranks)
+        else:
+            self._plain = False
+            _HANDLERS[type(event)](self, event)
         self.version += 1
 
     def decide(self, now: float) -> list[Decision]:
         """Does a bounded amount of work. Call it after a batch of events, and again at `wake_at`."""
+        state, budget = self.state, self._budget
+        state.now, budget.steps = now, _TURN_STEPS
+        by_end, overdue = state.timeline.by_end, state.pending.next_overdue
+        if not self._plain or overdue <= now or (by_end and by_end[0].end <= now):
+            self.wake_at = self._decide_all(now, budget)
+        elif state.planner.run(now, budget, self._lifecycle.start) and not self.preemption.candidates.all:
+            self.wake_at = state.pending.next_overdue
+        else:
+            self.wake_at, self._plain = now, False
+        if not state.outbox:
+            return []
+        self.version += 1
+        decisions = state.outbox.copy()
+        state.outbox.clear()
+        return decisions
+
+    def _decide_all(self, now: float, budget: Budget) -> float:
+        """Returns when to wake."""
         state, rechecks, calendar = self.state, self._rechecks, self.state.timeline.calendar
-        state.now = now
-        budget = Budget(_TURN_STEPS)
         if calendar.ends and self._reservations.pass_time(now):
             self.version += 1
         if state.ledger:
@@ -111,7 +135,7 @@ class Core:
         elif rechecks.stale or state.pending.retired or not state.planner.catch_up(now, budget):
             wake_at = now
         elif self.gangs.all or self.preemption.active:
-            wake_at = self._decide_in_full(budget)
+            wake_at = self._decide_in_rounds(budget)
         elif state.planner.run(now, budget, self._lifecycle.start) and not self.preemption.candidates.all:
             wake_at = max(now, state.planner.wake_at)
         else:
@@ -121,16 +145,14 @@ class Core:
             wake_at = now
         if rechecks.stale or rechecks.unfiled:
             wake_at = now
-        self.wake_at = min(wake_at, calendar.next_change(now)) if calendar.ends else wake_at
         self._rested = wake_at > now
-        if not state.outbox:
-            return []
-        self.version += 1
-        decisions = state.outbox.copy()
-        state.outbox.clear()
-        return decisions
+        others = calendar.ends or state.ledger or self.gangs.all or self.preemption.active
+        self._plain = (
+            self._rested and now >= self._hold_until and not (others or state.planner.backfill.promising)
+        )
+        return min(wake_at, calendar.next_change(now)) if calendar.ends else wake_at
 
-    def _decide_in_full(self, budget: Budget) -> float:
+    def _decide_in_rounds(self, budget: Budget) -> float:
         """Nominations come first, then gangs, then the queue. Each can give the others more to do."""
         planner, gangs, preemption = self.state.planner, self.gangs, self.preemption
         now, start = self.state.now, self._lifecycle.start
@@ -165,6 +187,8 @@ class Core:
         if event.id in self.running or self.waiting.get(event.id):
             raise Refused(f"job {event.id} has been asked for already")
         shape = self.state.shape(event.ask, event.user)
+        if event.ask.gang or shape not in self.state.pending.classes:  # a new shape may crowd the others
+            self._plain = False
         if self._rechecks.stale:
             self._rechecks.hasten(shape)
         self._lifecycle.submit(event, shape)
@@ -232,7 +256,7 @@ class Core:
         self._rechecks.prune()
         snapshots.rebuild(self._lifecycle, unbuilt)
         self._reservations.seen_until = -inf
-        self.wake_at, self._rested = self.state.now, False
+        self.wake_at, self._rested, self._plain = self.state.now, False, False
 
     def checkpoint(self) -> tuple[Snapshot, Iterator[Waiting]]:
         """For a core that is `at_rest`. The snapshot's waiting jobs come apart, and may be read in slices."""
@@ -267,8 +291,6 @@ class Core:
 
 
 _HANDLERS: dict[type, Callable[[Core, Any], None]] = {
-    events.Submit: Core._submit,
-    events.Free: lambda core, event: core._lifecycle.free(event.id, event.ranks),
     events.Ending: lambda core, event: core._lifecycle.ending(core._lifecycle.holding(event.id)),
     events.Cancel: lambda core, event: core._lifecycle.cancel(event.id),
     events.Prioritize: lambda core, event: core._lifecycle.prioritize(event.priorities),

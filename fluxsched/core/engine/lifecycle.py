@@ -126,7 +126,7 @@ class Lifecycle:
         return job
 
     def free(self, job_id: int, ranks: BitMap | None) -> None:
-        job = self.holding(job_id)
+        job = self.state.jobs.running.get(job_id) or self.holding(job_id)
         if ranks is None or not (kept := job.placement.ranks - ranks):
             self._end(job)
             if self.state.queues.learn:

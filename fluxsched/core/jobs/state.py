@@ -46,7 +46,7 @@ class SchedulerState:
 
     def shape(self, ask: Ask, user: int | None = None) -> JobShape:
         """True to the machine as it is now."""
-        scope = self.scope(ask, user)
+        scope = self.scope(ask, user) if self.timeline.calendar.users else self.queues[ask.queue].scope
         if (ask.request.constraint or scope.among) and not self.awaits_property:
             self.awaits_property = any(map(self._names_unknown, (ask.request.constraint, scope.among)))
         return self.shapes.get(ask.request, scope)

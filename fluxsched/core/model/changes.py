@@ -45,17 +45,18 @@ class Moved(Change):
 
 class ChangeFeed:
     def __init__(self) -> None:
-        self._listeners: dict[type[Change], list[Callable[[Change], None]]] = defaultdict(list)
+        self.listeners: dict[type[Change], list[Callable[[Change], None]]] = defaultdict(list)
 
     def subscribe(self, on_change: Callable[[Change], None], *kinds: type[Change]) -> None:
         for kind in kinds:
-            self._listeners[kind].append(on_change)
+            self.listeners[kind].append(on_change)
 
     def unsubscribe(self, on_change: Callable[[Change], None]) -> None:
-        for listeners in self._listeners.values():
+        for listeners in self.listeners.values():
             if on_change in listeners:
                 listeners.remove(on_change)
 
     def announce(self, change: Change) -> None:
-        for on_change in self._listeners[type(change)]:
+        """The four changes that every job makes loop over `listeners` themselves, to spare this call."""
+        for on_change in self.listeners[type(change)]:
             on_change(change)

@@ -91,11 +91,12 @@ class PendingJobs:
         if entry.overdue_at != inf and entry.tier > URGENT:
             self._aging.add((entry.overdue_at, entry.id, entry))
             self.next_overdue = min(self.next_overdue, entry.overdue_at)
-        self._changes.announce(Joined(key, job_class))
+        for on_change in self._changes.listeners[Joined]:
+            on_change(Joined(key, job_class))
 
     def remove(self, entry: QueueEntry, starts: bool = False) -> None:
         entry.move(PARKED)
-        key, job_class = entry.key(), self.class_of(entry)
+        key, job_class = entry.key(), self.class_of(entry) if self.retired else self.classes[entry.shape]
         before = job_class.first
         job_class.remove(entry.own_key() if entry.payer else key)
         if self.retired and not job_class.size and self._is_retired(entry):
@@ -107,7 +108,8 @@ class PendingJobs:
             self._aging.remove((entry.overdue_at, entry.id, entry))
             if entry.overdue_at == self.next_overdue:
                 self.next_overdue = self._aging[0][0] if self._aging else inf
-        self._changes.announce(Left(key, job_class, starts))
+        for on_change in self._changes.listeners[Left]:
+            on_change(Left(key, job_class, starts))
 
     def reorder(self, now: float) -> None:
         """Follow the ledger. It is called before anything is decided by the order."""

@@ -28,6 +28,7 @@ Start = Callable[[QueueEntry, Fit, bool], None]
 
 _START_STEPS = 3
 _REORDER_STEPS = 20
+_GRANT_PATIENCE = 150  # steps for which a grant waits for another, before the turn ends and sends it
 
 
 class _ByDuration(Struct, order=True, gc=False):
@@ -55,7 +56,7 @@ class Planner:
             if promising
             else HeadReservations(timeline, pending, queues)
         )
-        self._any_shortest_first = any(queue.policy.shortest_first for queue in queues.all)
+        self._by_length = {queue.name for queue in queues.all if queue.policy.shortest_first}
         self._all_may_pass = all(queue.policy.backfills and not queue.backfill_depth for queue in queues.all)
         self._in_order: list[SortKey] = []  # a heap of the classes' turns
         self._by_duration: list[_ByDuration] = []  # and another
@@ -116,16 +117,19 @@ class Planner:
                 job_class.work_item = None
             elif not job_class.blocked:
                 self._wake(job_class)
-            if self._held or self._any_shortest_first:
+            if self._held or self._by_length:
                 fronts = job_class.pool.fronts
                 if not fronts or change.key < fronts[0]:
-                    self._next_in_line(job_class.pool)
+                    if self._held:
+                        self._loosen()
+                    if self._by_length and self.pending.size:
+                        self._wake_heads(job_class.pool)
         elif type(change) is Reordered:
             for job_class in change.classes:
                 if not job_class.blocked:
                     self._wake(job_class)
             if change.classes:
-                for pool in {each.pool: None for each in change.classes if self._any_shortest_first}:
+                for pool in {each.pool: None for each in change.classes if self._by_length}:
                     self._wake_heads(pool)
                 self._loosen()
         elif self.pending.size:
@@ -136,13 +140,9 @@ class Planner:
             if self._held:
                 self._loosen()
 
-    def _next_in_line(self, pool: NodePool) -> None:
-        self._loosen()
-        if self._any_shortest_first:
-            self._wake_heads(pool)
-
     def _wake_heads(self, pool: NodePool) -> None:
-        for other in self.pending.pools.touching(pool.ranks):
+        pools = self.pending.pools
+        for other in pools.touching(pool.ranks) if pools.several else (pool,):
             if other.fronts and not (front := self.pending.class_of(other.fronts[0].entry)).blocked:
                 self._wake(front)
 
@@ -167,14 +167,11 @@ class Planner:
         key = job_class.first
         if key is None or job_class.aside:
             job_class.work_item = None
-        elif self._any_shortest_first and key is not job_class.pool.fronts[0] and self._by_length(job_class):
+        elif job_class.pool.queue in self._by_length and key is not job_class.pool.fronts[0]:
             self._line_up_shortest(job_class)
         elif job_class.work_item is not key:
             job_class.work_item = key
             heappush(self._in_order, key)
-
-    def _by_length(self, job_class: JobClass) -> bool:
-        return self._queues[job_class.pool.queue].policy.shortest_first
 
     def _line_up_shortest(self, job_class: JobClass) -> None:
         key, turn = job_class.shortest(), job_class.work_item
@@ -216,7 +213,7 @@ class Planner:
 
     def admit(self, key: SortKey, pool: NodePool, leading: bool, now: float, budget: Budget) -> Verdict:
         """May raise OutOfSteps, to be asked again."""
-        if leading or self._all_may_pass or self._may_pass(key, pool):
+        if leading or self._may_pass(key, pool):
             return self.backfill.admit(key, pool, leading, now, budget)
         entry, user = key.entry, key.entry.shape.reserved_for
         if user is None:
@@ -227,9 +224,9 @@ class Planner:
 
     def _may_pass(self, key: SortKey, pool: NodePool) -> bool:
         queue = self._queues[pool.queue]
-        if queue.policy.backfills and not 0 < queue.backfill_depth < self.pending.size:
-            return True
-        if queue.policy.backfills and key <= self._horizon(queue):
+        if queue.policy.backfills and (
+            not 0 < queue.backfill_depth < self.pending.size or key <= self._horizon(queue)
+        ):
             return True
         return self.pending.pools.several and self.pending.pools.leads_its_queue(key, pool)
 
@@ -279,9 +276,11 @@ class Planner:
     def _take_turns(self, now: float, budget: Budget, start: Start) -> bool:
         backfill, pending, view = self.backfill, self.pending, self.timeline.view
         in_order, by_duration = self._in_order, self._by_duration
+        admit, least_steps = backfill.admit if self._all_may_pass else self.admit, 0
         turn: SortKey | _ByDuration
         while in_order or by_duration:
-            if budget.steps <= 0:
+            if budget.steps <= least_steps:
+                budget.steps = 0
                 return False
             budget.steps -= 1
             if in_order:
@@ -289,7 +288,7 @@ class Planner:
             else:
                 key = (turn := heappop(by_duration)).key
             entry = key.entry
-            if entry.state is not QUEUED or (job_class := pending.class_of(entry)).work_item is not turn:
+            if entry.state is not QUEUED or (job_class := pending.classes[entry.shape]).work_item is not turn:
                 continue
             job_class.work_item, pool = None, job_class.pool
             if backfill.settled:
@@ -301,11 +300,11 @@ class Planner:
                 job_class.blocked = True
                 continue
             leading = pending.pools.leads(key, pool)
-            if self._any_shortest_first and not leading and key is turn and self._by_length(job_class):
+            if not leading and key is turn and pool.queue in self._by_length:
                 self._line_up_shortest(job_class)
                 continue
             try:
-                verdict = self.admit(key, pool, leading, now, budget)
+                verdict = admit(key, pool, leading, now, budget)
             except OutOfSteps:
                 self._wake(job_class)
                 raise
@@ -320,6 +319,7 @@ class Planner:
                     start(entry, fit, leading and not backfill.promising)
                 if self.halted:
                     return False
+                least_steps = budget.steps - _GRANT_PATIENCE if budget.steps > _GRANT_PATIENCE else 0
             elif type(verdict) is KeptBack:
                 self._keep_back(job_class, min(verdict.longest, nextafter(entry.duration, 0)), key is turn)
             else:
@@ -349,6 +349,6 @@ class Planner:
     def _keep_back(self, job_class: JobClass, limit: float, in_order: bool) -> None:
         """No longer job of this shape could start either, so go on with the first that is short enough."""
         self._held[job_class] = None
-        if in_order and job_class.size > 1 and (key := job_class.first_within(limit)):
+        if in_order and limit and job_class.size > 1 and (key := job_class.first_within(limit)):
             job_class.work_item = key
             heappush(self._in_order, key)

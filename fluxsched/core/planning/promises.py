@@ -174,12 +174,14 @@ class Promises(Backfill):
 
     def _advance(self, table: PlanTable, now: float, budget: Budget) -> Started:
         if self._loosened:
-            entries = (each.entry for each in self.planned_starts.values())
+            entries = [each.entry for each in self.planned_starts.values()]
             self._to_advance = deque(sorted(entries, key=QueueEntry.key))
             self._loosened, self._tight = False, isinstance(table, CountedPlanTable)
             table.begin_pass()
         while self._to_advance:
-            budget.spend()
+            budget.steps -= 1
+            if budget.steps < 0:
+                raise OutOfSteps
             if old := self.planned_starts.get(self._to_advance.popleft().id):
                 promise = table.advance(old, now, budget)
                 self._tight &= promise is old

@@ -111,7 +111,12 @@ def choose(trial: Trial, candidates: list[Victim], steps: int) -> list[Victim] |
     if best is None or (trial.shape.size.whole and len(best) > 2 and len(candidates) > steps // 4):
         return best
     _restore(trial, best)
-    if not trial.shape.size.whole and (other := _greedy(trial, _by_size(trial, candidates))) is not None:
+    affordable = trial.shape.only or len(candidates) <= steps
+    if (
+        affordable
+        and not trial.shape.size.whole
+        and (other := _greedy(trial, _by_size(trial, candidates))) is not None
+    ):
         _restore(trial, other)
         best = min(best, other, key=cost_of)
     best = _improve(trial, candidates, best, steps // 4)
@@ -144,15 +149,21 @@ def _greedy(trial: Trial, ordered: list[Victim]) -> list[Victim] | None:
 
 
 def prune(trial: Trial, victims: list[Victim]) -> list[Victim]:
-    """Spare each victim that is not needed, the least wanted first."""
-    needed = []
-    for victim in reversed(victims):
-        if not trial.plainly_needs(victim):
-            trial.spare(victim)
+    """Spare each victim that is not needed, the least wanted first. Where a try is dear, it spares runs."""
+    needed, end, run = [], len(victims), 1
+    while end:
+        tried = victims[max(0, end - run) : end]
+        if not trial.plainly_needs(tried[0]):
+            _restore(trial, tried)
             if trial.fits():
+                end, run = end - len(tried), 1 if trial.shape.only else 2 * run
                 continue
-            trial.evict(victim)
-        needed.append(victim)
+            for victim in tried:
+                trial.evict(victim)
+        if len(tried) == 1:
+            needed.append(tried[0])
+            end -= 1
+        run = max(1, len(tried) // 2)
     return needed[::-1]
 
 

@@ -62,7 +62,8 @@ class Timeline:
         self._units_in_use.count(units.unit, 1)
         self._units_held += units.amount
         self.version += 1
-        self.changes.announce(Held(allocation))
+        for on_change in self.changes.listeners[Held]:
+            on_change(Held(allocation))
 
     def release(self, owner: Owner) -> None:
         allocation = self.allocations.pop(owner)
@@ -71,7 +72,8 @@ class Timeline:
         self._units_in_use.count(allocation.units.unit, -1)
         self._units_held -= allocation.units.amount
         self.version += 1
-        self.changes.announce(Released(allocation))
+        for on_change in self.changes.listeners[Released]:
+            on_change(Released(allocation))
 
     def retime(self, old: Allocation, end: float) -> None:
         new = self.allocations[old.owner] = Allocation(end, old.owner, old.placement, old.units)
