@@ -11,6 +11,11 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/python -m compileall -q fluxsched  # as a plain install does
 	touch $@
 
+$(VENV)/bin/fluxsched:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m compileall -q fluxsched
+
 test: $(VENV)/installed
 	$(RUN) pytest --quiet --numprocesses 3 --dist loadgroup
 
@@ -20,7 +25,7 @@ lint: $(VENV)/installed
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-demo: $(VENV)/installed
+demo: $(VENV)/bin/fluxsched
 	$(RUN) python docs/examples/demo.py
 
 bench: $(VENV)/installed
