@@ -5,10 +5,12 @@ import sys
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from fluxsched.api.schema.batch_messages import DEFAULT_LOG, MAX_TASKS
 from fluxsched.api.schema.id_sets import Runs, idset_of_runs
 from fluxsched.api.schema.messages import MAX_RESTARTS, MAX_SUBMIT
+from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, complete_file, connected, parsed
 from fluxsched.cli.job_flags import JobFlags, host_option, job_options, lap_option, submission_options
 from fluxsched.cli.job_ids import jobs_argument
@@ -129,10 +131,13 @@ def retry(daemon: Daemon, runs: Runs, as_json: bool) -> None:
 
 @click.command()
 @host_option
+@click.option(
+    "--owner", type=parsed(user_id), metavar="USER", help="The daemon's. [default: whose socket it is]"
+)
 @click.option("--print-unit", is_flag=True, help="Print a systemd user unit that runs this launcher.")
 @click.option("--on-demand", "lock", type=int, hidden=True)
 @connected
-def launcher(daemon: Daemon, host: str | None, print_unit: bool, lock: int | None) -> None:
+def launcher(daemon: Daemon, host: str | None, owner: int | None, print_unit: bool, lock: int | None) -> None:
     """Execute your batch jobs on this host, until SIGTERM.
 
     `fluxsched batch` starts one when there is none. To have one after a reboot too:
@@ -154,6 +159,8 @@ def launcher(daemon: Daemon, host: str | None, print_unit: bool, lock: int | Non
 
     client = AsyncClient(daemon.address, **daemon.security)  # the blocking one has a thread, and this forks
     post = client._post(host or asyncio.run(find_host()))
+    if owner is not None:
+        post = replace(post, owner=owner)
     if print_unit:
         click.echo(unit_text(post), nl=False)
     else:

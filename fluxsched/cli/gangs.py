@@ -8,7 +8,7 @@ from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, parsed
-from fluxsched.cli.output import json_option, show, show_json, table, user_name
+from fluxsched.cli.output import json_option, show, show_json, table
 from fluxsched.cli.times import from_now
 from fluxsched.formats.errors import counted
 
@@ -32,7 +32,7 @@ def gangs(daemon: Daemon, as_json: bool) -> None:
 
 
 def _add_withheld(gangs: list[wire.Gang], jobs: list[api.Job]) -> None:
-    """Members that a hold or a cap keeps from the scheduler, which may be all of a gang."""
+    """Members that a hold or a dependency keeps from the scheduler, which may be all of a gang."""
     known = {(each.user, each.name): each for each in gangs}
     for job in jobs:
         if not job.gang:
@@ -54,7 +54,14 @@ def _row(daemon: Daemon, gang: wire.Gang) -> tuple[object, ...]:
     if gang.deadline:
         notes.append(f"times out {from_now(gang.deadline, time.time())}")
     return (
-        *(gang.name, user_name(gang.user), gang.phase, gang.min or "-", len(gang.running), len(gang.waiting)),
+        *(
+            gang.name,
+            daemon.user(gang.user),
+            gang.phase,
+            gang.min or "-",
+            len(gang.running),
+            len(gang.waiting),
+        ),
         ", ".join(f"{role.name} {role.running}/{role.running + role.waiting}" for role in gang.roles),
         daemon.labels(gang.running + gang.waiting, most=3),
         "; ".join(filter(None, notes)),

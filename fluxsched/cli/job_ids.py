@@ -29,12 +29,11 @@ def jobs_argument(metavar: str = "JOB...", **settings: Any) -> Callable[[Command
     return job_argument("runs", metavar, parse_jobs, nargs=-1, callback=joined, **settings)
 
 
-def is_short_list(runs: Runs) -> bool:
-    """Then each job gets a request, and an error, of its own."""
-    return len(runs) <= 100 and all(first == last for first, last in runs)
+def has_ranges(runs: Runs) -> bool:
+    return any(first != last for first, last in runs)
 
 
 def spelt_out(runs: Runs) -> list[int]:
-    if sum(last - first + 1 for first, last in runs) > _MOST_SPELT_OUT:
-        raise click.UsageError(f"name at most {_MOST_SPELT_OUT} jobs")
+    if sum(last - first for first, last in runs) > _MOST_SPELT_OUT:
+        raise click.UsageError(f"ranges may name at most {_MOST_SPELT_OUT} jobs here")
     return [job_id for first, last in runs for job_id in range(first, last + 1)]

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 import click
@@ -12,10 +13,10 @@ from fluxsched.api.schema import messages as api
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.api.schema.id_sets import Runs, idset_of_runs, parse_ids
 from fluxsched.api.schema.messages import FINISHED, Job, has_failed
-from fluxsched.api.schema.rpc import Method
+from fluxsched.api.schema.rpc import ApiError, Method
 from fluxsched.api.transport.users import user_id
 from fluxsched.cli.connection import Daemon, connected, job_argument, parsed
-from fluxsched.cli.job_ids import is_short_list, jobs_argument, spelt_out
+from fluxsched.cli.job_ids import has_ranges, jobs_argument, spelt_out
 from fluxsched.cli.job_table import job_table
 from fluxsched.cli.output import json_option, show, show_json
 from fluxsched.cli.times import from_now, span
@@ -24,6 +25,7 @@ from fluxsched.formats.job_id import parse_job_id
 
 T = TypeVar("T")
 
+_MANY = 100
 _FINISHED_SHOWN = 1000
 _FOR_SETS = {api.CANCEL: sets.CANCEL_MANY, api.HOLD: sets.HOLD_MANY, api.UNHOLD: sets.UNHOLD_MANY}
 
@@ -69,7 +71,7 @@ def jobs(
         elif quiet:
             show(daemon.label(job.id) for job in chosen)
         elif named or not runs:
-            show(job_table(daemon.label, chosen, [] if tasks else arrays))
+            show(job_table(daemon, chosen, [] if tasks else arrays))
 
     daemon.call_each(api.JOB, [api.JobRef(job_id) for job_id in spelt_out(runs)], report)
 
@@ -79,8 +81,15 @@ def _report(changed: list[Job], as_json: bool) -> None:
         show_json(api.Jobs(changed))
 
 
+def _is_a_set(daemon: Daemon, runs: Runs) -> bool:
+    """A range, or all that `batch` printed for a large array. Other jobs get a request and an error each."""
+    with suppress(ApiError):
+        return has_ranges(runs) or (len(runs) > _MANY and bool(daemon.client.job(runs[-1][0]).array))
+    return False
+
+
 def _change(daemon: Daemon, method: Method[Any, Job], runs: Runs, as_json: bool) -> None:
-    if method in _FOR_SETS and not is_short_list(runs):
+    if method in _FOR_SETS and _is_a_set(daemon, runs):
         return _change_set(daemon, _FOR_SETS[method], sets.JobSet(idset_of_runs(runs)), as_json)
     wishes = [method.params(job_id) for job_id in spelt_out(runs)]
     daemon.call_each(method, wishes, lambda changed: _report(changed, as_json))
@@ -151,8 +160,10 @@ def cancel(daemon: Daemon, runs: Runs, array: int | None, gang: str, everything:
             )
         own = daemon.call(api.JOBS, api.JobFilter(os.getuid()))
         # The waiting go first, or they would start in the room that the others leave.
-        runs = [(job.id, job.id) for job in sorted(own.jobs, key=lambda job: job.state != "pending")]
-        runs += [run for each in own.arrays for run in parse_ids(each.ids)]
+        if tasks := [run for each in own.arrays for run in parse_ids(each.ids)]:
+            daemon.call(sets.CANCEL_MANY, sets.JobSet(idset_of_runs(tasks)))
+        plain = sorted((job for job in own.jobs if not job.array), key=lambda job: job.state != "pending")
+        runs = [(job.id, job.id) for job in plain]
     _change(daemon, api.CANCEL, runs, as_json)
 
 

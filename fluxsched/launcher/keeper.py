@@ -33,7 +33,9 @@ _decode_taken = decoder(Taken)
 
 
 def client_for(post: Post) -> AsyncClient:
-    return AsyncClient(post.address, key=post.key, server_key=post.server_key, insecure=post.insecure)
+    client = AsyncClient(post.address, key=post.key, server_key=post.server_key, insecure=post.insecure)
+    client._owner = post.owner
+    return client
 
 
 class Keeper:
@@ -81,7 +83,8 @@ class Keeper:
 
     def _replace_launcher(self, patience: float = 0.0) -> None:
         with suppress(FluxschedError, OSError), processes.not_adopting():  # or it would count as the job's
-            summon(self._post, patience)
+            if not self._post.is_gone:
+                summon(self._post, patience)
 
     async def _channel(self) -> Channel:
         if (channel := await self._client._channel()) is not self._listening:

@@ -61,7 +61,7 @@ class Launcher:
 
     def _serve(self) -> None:
         timeout, pause = 0.0, _FIRST_PAUSE
-        while self._folder.exists():
+        while self._folder.exists() and not self._post.is_gone:
             with suppress(FileNotFoundError):
                 (self._folder / "wanted").unlink()
                 self._idle_since, timeout = None, 0.0

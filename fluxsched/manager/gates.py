@@ -22,22 +22,37 @@ from fluxsched.manager.lookup import MAX_NAMED, Lookup, Selection, Tally, no_suc
 
 MET = ""  # a verdict is this, or why the dependency can no longer be met, or None while it is open
 
-_FEW = 16  # tasks that are watched one by one; more are watched by their array
+_FEW = 16  # ids in a row that are watched one by one. More are watched by their array, or by blocks of ids
+_BLOCK = 256
+
+Key = tuple[str, int]
 
 
 class Watch(Struct, eq=False):
     dependency: Dependency
     decided: Callable[[str], None]
     countdown: int = 0
-    keys: list[int] = field(default_factory=list)
+    keys: list[Key] = field(default_factory=list)
 
 
-def _keys(selection: Selection) -> list[int]:
-    """A job's id, or an array's first id negated."""
-    keys = [job_id for span in selection.plain for job_id in span]
+def _keys(selection: Selection) -> list[Key]:
+    """They may take in other jobs too, whose ends only bring a judgement forward."""
+    keys: set[Key] = set()
+    for span in selection.plain:
+        if len(span) <= _FEW:
+            keys.update(("job", job_id) for job_id in span)
+        else:
+            keys.update(("block", block) for block in range(span[0] // _BLOCK, span[-1] // _BLOCK + 1))
     for array, offsets in selection.tasks:
-        keys += [array.first + offset for offset in offsets] if len(offsets) <= _FEW else [-array.first]
-    return keys
+        few = len(offsets) <= _FEW
+        keys.update(
+            [("job", array.first + offset) for offset in offsets] if few else [("array", array.first)]
+        )
+    return list(keys)
+
+
+def _keys_of(job: StoredJob) -> tuple[Key, Key]:
+    return ("job", job.record.id), ("array", job.array) if job.array else ("block", job.record.id // _BLOCK)
 
 
 def how_it_ended(record: Job) -> str:
@@ -51,7 +66,7 @@ def how_it_ended(record: Job) -> str:
 class Watches:
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
-        self._by_key: dict[int, dict[Watch, None]] = {}
+        self._by_key: dict[Key, dict[Watch, None]] = {}
         self._timers: list[tuple[float, int, Watch]] = []
         self._order = count()
         self.due: dict[Watch, None] = {}
@@ -61,7 +76,7 @@ class Watches:
         named = 0
         for dependency in dependencies:
             selection = self._lookup.select(list(dependency.runs))
-            if (named := named + len(_keys(selection))) > MAX_NAMED:
+            if (named := named + sum(map(len, selection.plain)) + len(selection.tasks)) > MAX_NAMED:
                 raise ApiError(Code.INVALID_PARAMS, f"a request may depend on at most {MAX_NAMED} jobs")
             if (unknown := self._lookup.tally(selection).unknown) is not None:
                 raise no_such_job(unknown)
@@ -109,18 +124,18 @@ class Watches:
         watch.keys, watch.countdown = [], 0
 
     def started(self, job: StoredJob) -> None:
-        for key in (job.record.id, -job.array) if self._by_key else ():
+        for key in _keys_of(job) if self._by_key else ():
             watches = self._by_key.get(key, ())
             self._count([each for each in watches if each.dependency.scheme == "after"], 1, failed=False)
 
     def ended(self, job: StoredJob, failed: bool) -> None:
-        for key in (job.record.id, -job.array) if self._by_key else ():
+        for key in _keys_of(job) if self._by_key else ():
             self._count(self._by_key.get(key, ()), 1, failed)
 
     def dropped(self, array: Array, offsets: BitMap) -> None:
-        self._count(self._by_key.get(-array.first, ()), len(offsets), failed=True)
+        self._count(self._by_key.get(("array", array.first), ()), len(offsets), failed=True)
         for offset in offsets if self._by_key else ():
-            if watches := self._by_key.get(array.first + offset):
+            if watches := self._by_key.get(("job", array.first + offset)):
                 self._count(watches, 1, failed=True)
 
     def _count(self, watches: Iterable[Watch], ends: int, failed: bool) -> None:

@@ -59,7 +59,6 @@ class Lifecycle:
         self.tasks = Tasks(index, self.lookup, self.watches, self.stations, self.withholding)
         self.settings = settings
         self.templates = saved.templates
-        self.capped = ()  # the scheduler keeps to caps
         self.lost: list[StoredJob] = []  # gang members that may need a replacement
         self.regrouping: set[GangKey] = set()  # gangs whose members may now start again
         self.attended: Container[GangKey] = ()  # gangs that a client holds, which live on without members

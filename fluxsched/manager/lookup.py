@@ -14,6 +14,7 @@ from fluxsched.manager.arrays import Array
 from fluxsched.manager.job import StoredJob, carry_attempts
 from fluxsched.manager.job_index import JobIndex
 
+MAX_RANGES = 2**16
 MAX_NAMED = 2**17  # jobs that one request may name, not counting the tasks of arrays
 
 
@@ -99,6 +100,8 @@ class Lookup:
         return [found[key] for key in sorted(found)]
 
     def select(self, runs: Runs) -> Selection:
+        if len(runs) > MAX_RANGES:
+            raise ApiError(Code.INVALID_PARAMS, f"name at most {MAX_RANGES} ranges of jobs at once")
         plain: list[range] = []
         tasks: dict[int, tuple[Array, BitMap]] = {}
         known: list[Array] = []

@@ -40,6 +40,7 @@ class _Holding(Struct, gc=False):
 class Peer(ManagerSide):
     def __init__(self, manager: Manager) -> None:
         super().__init__()
+        self.departed = BitMap()  # have left the inventory. To this scheduler they are shrunk for good
         self._manager = manager
         self._resources = manager.targets.resources
         self._gangs: dict[GangKey, list[tuple[StoredJob, R]]] = {}  # granted in the messages at hand
@@ -232,6 +233,7 @@ class Peer(ManagerSide):
         if (resources := targets.resources) is not self._resources:
             left, self._resources = self._resources.ranks - resources.ranks, resources
             self._up, self._shrunk = targets.up, BitMap()
+            self.departed |= left
             news = {"add": resources.to_r(), "up": format_idset(self._up), "shrink": format_idset(left)}
             if down := targets.down:
                 news["down"] = format_idset(down)

@@ -126,6 +126,8 @@ class ManagerService:
             manager.targets, manager.roster = targets, roster
             manager.index.changes.parts["roster", ""] = roster
             manager.targets_changed()
+            if self.session and self.session.peer.departed & resources.ranks:
+                self._drop_session()  # only a new handshake brings them back
             self.settle_soon()
 
         return take

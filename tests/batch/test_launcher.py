@@ -1,14 +1,24 @@
 """Batch work with the real launcher, its keepers and their commands."""
 
+import asyncio
 import os
+import pty
 import shlex
 import signal
+import subprocess
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
-from fluxsched.client import make_jobspec
+import pytest
+
+from fluxsched.api.client.launchers import Post
+from fluxsched.api.schema.batch_messages import UNHOLD_MANY, JobSet
+from fluxsched.client import Unreachable, make_jobspec
 from fluxsched.importers.job_environment import cpus_of_cores
-from tests.daemon.running import until
+from fluxsched.launcher.keeper import client_for
+from tests.daemon.running import command, until
 from tests.runner.conftest import COUNTER, state_of
 
 UNTIL_GO = "echo $$ $PPID >> pids; until [ -e go ]; do sleep 0.01; done"
@@ -62,7 +72,7 @@ def test_failures_are_told_apart_and_each_attempt_has_a_log(lab):
 
 def test_a_job_outlives_its_launcher_and_the_daemon_and_its_result_is_kept(lab):
     (job,) = lab.batch(f"{UNTIL_GO}; exit 7")
-    command, keeper = pids(lab)
+    shell, keeper = pids(lab)
     os.kill(first := lab.launcher(), signal.SIGKILL)
     until(lambda: lab.launcher() not in (None, first))  # the keeper starts another
     lab.daemon.kill()
@@ -70,7 +80,7 @@ def test_a_job_outlives_its_launcher_and_the_daemon_and_its_result_is_kept(lab):
     until(lambda: state_of(keeper) in ("gone", "Z"))
     lab.daemon.start()
     lab.finish(job)
-    assert (lab.client.job(job).exit_code, pids(lab)) == (7, [command, keeper])
+    assert (lab.client.job(job).exit_code, pids(lab)) == (7, [shell, keeper])
 
 
 def test_a_killed_keepers_command_is_gone_before_it_is_retried(lab):
@@ -108,13 +118,13 @@ def test_a_gang_hibernates_at_its_time_limit_and_starts_again_whole(lab):
 
 def test_a_job_is_paused_and_goes_on_and_its_gang_can_be_cancelled(lab):
     job = int(lab.cli("batch -c2 --preempt pause -S sched.gang.name=g -S sched.gang.min=1 sh -c", COUNTER))
-    (command,) = pids(lab)
+    (shell,) = pids(lab)
     urgent = lab.client.wait(lab.client.submit(make_jobspec(cores=2), priority=30), 30).id
-    assert (lab.client.job(job).state, state_of(command) in "TD") == ("paused", True)
+    assert (lab.client.job(job).state, state_of(shell) in "TD") == ("paused", True)
     lab.client.release(urgent)
     until(lambda: lab.client.job(job).state == "running")
     lab.cli("cancel --gang g")
-    assert lab.finish(job).failed == 1 and not Path(f"/proc/{command}").exists()
+    assert lab.finish(job).failed == 1 and not Path(f"/proc/{shell}").exists()
 
 
 def test_the_unit_runs_this_launcher(lab):
@@ -122,11 +132,31 @@ def test_the_unit_runs_this_launcher(lab):
         each for each in lab.cli("launcher --print-unit").splitlines() if each.startswith("ExecStart=")
     )
     words = shlex.split(line.removeprefix("ExecStart="))
-    assert words == [
-        sys.executable,
-        "-m",
-        "fluxsched",
-        "launcher",
-        f"--state-dir={lab.daemon.state}",
-        "--host=here",
-    ]
+    assert words[:4] == [sys.executable, "-m", "fluxsched", "launcher"]
+    assert words[4:] == [f"--state-dir={lab.daemon.state}", "--host=here", f"--owner={os.getuid()}"]
+
+
+def test_a_launcher_takes_no_work_from_a_daemon_of_another_user(lab):
+    stranger = client_for(Post(str(lab.daemon.state), "here", owner=os.getuid() + 1))
+    with pytest.raises(Unreachable, match=f"user {os.getuid()} listens"):
+        asyncio.run(stranger.resources())
+
+
+def test_wait_draws_a_bar_on_a_terminal_and_logs_follows_a_retry(lab):
+    ids = lab.batch(
+        "echo try $FLUXSCHED_ATTEMPT; [ $FLUXSCHED_ATTEMPT = 2 ]", array="1-3", retries=1, hold=True
+    )
+    master, slave = pty.openpty()
+    words = command("wait", "--state-dir", lab.daemon.state, *ids)
+    with subprocess.Popen(words, stderr=slave, env=os.environ | {"TERM": "xterm"}) as waiting:
+        os.close(slave)
+        drawn = b""
+        while b"3 waiting" not in drawn:
+            drawn += os.read(master, 4096)
+        threading.Timer(0.3, lab.client.call, (UNHOLD_MANY, JobSet(array=ids[0]))).start()
+        assert lab.cli(f"logs -f {ids[0]}").endswith("try 2\n")
+        with suppress(OSError):  # at its end
+            while more := os.read(master, 4096):
+                drawn += more
+    os.close(master)
+    assert waiting.returncode == 0 and b"3/3" in drawn

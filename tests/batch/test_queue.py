@@ -70,6 +70,15 @@ def test_a_dependency_on_a_whole_array(clerk, scheme, codes, runs):
         )
 
 
+def test_a_dependency_on_many_plain_jobs_waits_for_the_last_of_them(clerk):
+    ids = clerk("submit_many", jobs=[{"jobspec": make_jobspec(), "count": 600}], hold=True)["ids"]
+    job = clerk.batch({"afterany": f"{ids[5]}-{ids[-5]}"})
+    clerk("cancel_many", ids=f"{ids[0]}-{ids[299]},{ids[301]}-{ids[-1]}")
+    assert "to end" in clerk.job(job)["reason_pending"]
+    clerk("cancel", id=ids[300])
+    assert clerk.run() == job
+
+
 def test_a_plain_submit_waits_for_a_start_or_for_a_time(clerk):
     def submit(scheme, value):
         system = {"dependencies": [{"scheme": scheme, "value": value}]}

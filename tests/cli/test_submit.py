@@ -108,3 +108,24 @@ def test_files_and_manifests_are_submitted(cli, tmp_path):
         *[("running", 2, None)] * 2,
     ]
     cli.refusal(6, "submit -N5")
+
+
+def test_shares_counts_teams_and_dependencies_go_into_the_jobspec(offline):
+    flags = "--gpu-share 0.25 --count solver=2 --count-per-task nic --team vision --queue debug"
+    spec = json.loads(
+        offline(f"batch --dry-run {flags} --after-ok 3 --after-ok", "1\n2", "--after-fail=8-9", "true")
+    )
+    system = spec["attributes"]["system"]
+    assert system["sched"] == {"team": "vision", "gpu_share": 0.25, "counts": {"solver": 2}}
+    assert [each["type"] for each in spec["resources"][0]["with"]] == ["core", "gpu", "nic"]
+    assert system["dependencies"] == [
+        {"scheme": "afternotok", "value": "8-9"},
+        {"scheme": "afterok", "value": "1-3"},
+    ]
+    assert "above 0" in offline.refusal(2, "submit --gpu-share 0")
+    assert "at least 1M" in offline.refusal(1, "submit --gpu-memory 0")
+
+
+def test_a_submitted_command_is_seen_not_to_be_executed(cli):
+    assert "will NOT be executed" in cli.result("submit -c1 --wait -- sleep 60").stderr
+    assert "NOTHING EXECUTES" in cli("jobs 1") and "NOTHING" not in cli("jobs", cli.submit("-c1 --wait"))

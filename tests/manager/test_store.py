@@ -1,10 +1,17 @@
+import json
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from fluxsched.client import FluxschedError
 from fluxsched.formats.idset import format_idset
+from fluxsched.formats.resource_set import parse_resource_set
+from fluxsched.manager.lookup import outcome
+from fluxsched.manager.manager import Manager
+from fluxsched.manager.settings import ManagerSettings
 from fluxsched.manager.store import Store
 from tests.manager.desk import Desk, resource_set
 
@@ -99,3 +106,35 @@ def test_an_inventory_without_a_running_jobs_resources_needs_a_reset(path, inven
         Desk(load(path), inventory)
     manager = Desk(load(path), inventory, reset=True).manager
     assert manager.index.changes.jobs[1].record.cause == "inventory" and not manager.targets.shrunk
+
+
+def test_a_store_of_version_1_is_converted_whole(tmp_path):
+    path = Path(shutil.copy(Path(__file__).parents[1] / "released/f20b54b/state/jobs.sqlite", tmp_path))
+
+    def rows(query):
+        with closing(sqlite3.connect(path)) as db:
+            return db.execute(query).fetchall()
+
+    kept = "SELECT id, user, key, ended, body FROM jobs", "SELECT * FROM parts WHERE name = 'accounts'"
+    before, ((targets,),) = list(map(rows, kept)), rows("SELECT body FROM parts WHERE name = 'targets'")
+    with closing(Store(path)) as store:
+        ended, saved = store.finished(None, 100), store.load()
+        assert ended and store.outcomes(0, 10**6) == {job.record.id: outcome(job.record) for job in ended}
+    assert list(map(rows, kept)) == before and rows("PRAGMA user_version") == [(2,)]
+    drained = {key[1:]: {"ranks": mark.ranks, "hosts": mark.hosts} for key, mark in saved.drained.items()}
+    assert drained and drained == json.loads(targets)["drained"]
+    assert saved.shrunk.hosts == json.loads(targets)["shrunk"]["hosts"]
+
+
+def test_jobs_outlast_a_start_that_discovers_no_gpus(tmp_path):
+    desk = Desk()
+    running, waiting = desk.submit(gpus=1), desk.submit(gpus=1)
+    desk.sent()
+    desk.grant(running, gpu="0")
+    with closing(Store(tmp_path / "jobs.sqlite")) as store:
+        store.save(desk.manager.index.take_changes())
+        without = parse_resource_set(resource_set(gpu=""))
+        manager = Manager(without, ManagerSettings(), store.load(), desk.now, discovered=True)
+    running, waiting = manager.index.jobs.values()
+    assert running.record.R and not manager.wants_resources(waiting)
+    assert "GPUs were not found" in waiting.record.reason_pending

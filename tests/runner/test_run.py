@@ -5,6 +5,8 @@ import signal
 import termios
 import time
 
+import pytest
+
 from fluxsched.client import make_jobspec
 from fluxsched.importers.job_environment import cpus_of_cores
 from tests.daemon.running import until
@@ -155,6 +157,25 @@ time.sleep(60)
     assert bench.read("saved") == "None\n" and gone(pids) and not (bench.folder / "next_step").exists()
 
 
+@pytest.mark.parametrize("how", ["hibernate", "cancel"])
+def test_a_program_saves_its_state_through_its_pipeline(bench, how):
+    code = """
+import signal, sys, time
+def save(*_):
+    time.sleep(0.1)
+    print(input(), "saved", flush=True)
+    raise SystemExit
+signal.signal(signal.SIGUSR1, save), signal.signal(signal.SIGTERM, save)
+open("pids", "w").write("1\\n")
+time.sleep(60)
+"""
+    script = 'yes data | "$@" | while read -r line; do echo "$line" >> out; done'
+    bench.run(["sh", "-c", script, "sh", *bench.python(code)], f"--preempt={how}")
+    bench.pids()
+    bench.reaches("running", bench.claim())
+    assert bench.read("out") == "data saved\n"
+
+
 def test_a_script_without_an_interpreter_line_runs_as_from_a_shell(bench):
     for name, text in (("plain", 'echo "$1"; exit 4\n'), ("orphan", "#!/no/such/shell\n")):
         (bench.folder / name).write_text(text)
@@ -199,6 +220,8 @@ def test_detached_it_outlives_its_caller_and_writes_a_log(bench):
     finally:
         (bench.folder / "go").touch()
     bench.reaches("done")
+    job = bench.client.job(1)
+    assert (job.command[-1], job.exit_code, job.log) == (script, 3, str(bench.folder / "fluxsched-1.log"))
     assert bench.read("fluxsched-1.log") == "out\nerr\nfluxsched: job 1 failed with exit code 3\n"
 
 

@@ -15,6 +15,7 @@ from fluxsched.api.schema.messages import EVENT, Event
 from fluxsched.api.schema.rpc import MAX_LINE, ApiError, Code, Unreachable, decoder, encode
 from fluxsched.api.transport.locations import other_host, short_path
 from fluxsched.api.transport.security import Security
+from fluxsched.api.transport.users import peer_user
 from fluxsched.formats.errors import FormatError, quoted
 
 _CONNECT_PATIENCE = 5.0
@@ -110,11 +111,11 @@ class _Frames:
         """ZeroMQ leaves a parent's sockets alone, and its heartbeats end with the parent."""
 
 
-async def open_socket(path: Path) -> _Transport:
+async def open_socket(path: Path, owner: int | None = None) -> _Transport:
     try:
         folder = os.open(path.parent, os.O_PATH)
         try:
-            return _Lines(*await asyncio.open_unix_connection(short_path(path, folder), limit=_READ_SIZE))
+            reader, writer = await asyncio.open_unix_connection(short_path(path, folder), limit=_READ_SIZE)
         finally:
             os.close(folder)
     except PermissionError:
@@ -130,6 +131,10 @@ async def open_socket(path: Path) -> _Transport:
         raise Unreachable(
             f"no daemon is listening on {path}: start one with `fluxsched serve`, or give its --state-dir"
         ) from None
+    if owner is not None and (user := peer_user(writer.get_extra_info("socket"))) != owner:
+        writer.close()
+        raise Unreachable(f"user {user} listens on {path}, and not user {owner}")
+    return _Lines(reader, writer)
 
 
 async def open_endpoint(endpoint: str, security: Security) -> _Transport:

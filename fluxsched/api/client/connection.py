@@ -50,6 +50,7 @@ class DaemonConnection:
         self._path = find_socket(address)
         self._by_default = address is None
         self._security = load_security(key, server_key, insecure=insecure)
+        self._owner: int | None = None  # the only user who may answer
         self._keys = key, server_key, insecure
         self._current: Channel | None = None
         self._connecting = asyncio.Lock()
@@ -83,7 +84,7 @@ class DaemonConnection:
         if self._endpoint:
             return await open_endpoint(self._endpoint, self._security)
         try:
-            return await open_socket(self._path)
+            return await open_socket(self._path, self._owner)
         except Unreachable:
             if self._by_default:  # on a login node the daemon is behind the user's own Flux broker
                 from fluxsched.api.client.broker import open_broker_transport
@@ -123,7 +124,7 @@ class DaemonConnection:
         if address.startswith("ipc://") and not address.startswith("ipc://@"):
             address = f"ipc://{os.path.abspath(address.removeprefix('ipc://'))}"
         if not self._endpoint:
-            return Post(address, host)
+            return Post(address, host, owner=self._path.stat().st_uid if self._path.exists() else None)
         return Post(address, host, _key_anywhere(key), _key_anywhere(server_key), insecure)
 
     async def _insist(self, method: Method[P, T], params: P) -> T:

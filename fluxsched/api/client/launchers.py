@@ -44,6 +44,7 @@ class Post(Struct, frozen=True):
     key: str | None = None
     server_key: str | None = None
     insecure: bool = False
+    owner: int | None = None  # of a local daemon. Whoever else listens there is not obeyed
 
     @property
     def folder(self) -> Path:
@@ -57,10 +58,15 @@ class Post(Struct, frozen=True):
         return state_home() / "fluxsched-launchers" / name
 
     @property
+    def is_gone(self) -> bool:
+        return "://" not in self.address and not os.path.exists(self.address)
+
+    @property
     def command(self) -> list[str]:
         flags = {
             "--connect" if "://" in self.address else "--state-dir": self.address,
             "--host": self.host,
+            "--owner": None if self.owner is None else str(self.owner),
             "--key": self.key,
             "--server-key": self.server_key,
         }

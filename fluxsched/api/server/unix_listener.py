@@ -4,7 +4,6 @@ import asyncio
 import os
 import select
 import socket
-import struct
 from collections import deque
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +15,7 @@ from fluxsched.api.schema.rpc import MAX_LINE, Code
 from fluxsched.api.server.broadcast import Bundle
 from fluxsched.api.server.server import MAX_UNREAD, Connection, Server
 from fluxsched.api.transport.locations import short_path
+from fluxsched.api.transport.users import peer_user
 from fluxsched.formats.errors import FluxschedError
 
 MAX_GUEST_CONNECTIONS = 1024  # for each user but the owner
@@ -24,7 +24,6 @@ _BUFFERED_BYTES = 2**14  # the transport copies what it is given, so the rest wa
 _CONGESTED_BYTES = 4 * 2**20
 _CONGESTED_SECONDS = 30.0
 _HANG_UP_CHECK = 0.25
-_CREDENTIALS = struct.Struct("iII")
 
 log = structlog.get_logger()
 
@@ -76,8 +75,7 @@ class _Stream(Connection, asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_BUFFERED_BYTES)
         self._socket = transport.get_extra_info("socket")
-        credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        Connection.__init__(self, self.server, _CREDENTIALS.unpack(credentials)[1])
+        Connection.__init__(self, self.server, peer_user(self._socket))
         others = self.server.connections
         if not self.is_owner and sum(each.user == self.user for each in others) > MAX_GUEST_CONNECTIONS:
             self._drop(f"it has more than {MAX_GUEST_CONNECTIONS} connections")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fluxsched.formats.errors import FluxschedError, quoted
+from fluxsched.formats.text import read_text
 
 _Z85 = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"
 _LARGEST_FILE = 2**16
@@ -52,14 +53,13 @@ def _read_keys(path: Path, kind: str) -> tuple[bytes, bytes]:
     from zmq.auth.certs import load_certificate
 
     shown = quoted(str(path), 200)
-    try:
-        if path.stat().st_size > _LARGEST_FILE or not path.is_file():
-            raise ValueError
-        public, secret = load_certificate(path)
-    except OSError as fault:
-        raise FluxschedError(f"cannot read {shown}: {fault.strerror}") from None
-    except (ValueError, IndexError):
-        public, secret = b"", None
+    with open(os.memfd_create("key"), "w", encoding="utf-8") as copy:  # it reads only UTF-8, and only a file
+        copy.write(read_text(path, _LARGEST_FILE))
+        copy.flush()
+        try:
+            public, secret = load_certificate(f"/proc/self/fd/{copy.fileno()}")
+        except (ValueError, IndexError):
+            public, secret = b"", None
     keys = {"public-key": public} | ({"secret-key": secret or b""} if kind == ".key_secret" else {})
     for name, key in keys.items():
         if not re.fullmatch(_Z85.encode(), key):

@@ -1,8 +1,18 @@
 """User names and ids."""
 
 import pwd
+import socket
+import struct
 
 from fluxsched.formats.errors import FormatError, quoted
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def peer_user(connected: socket.socket) -> int:
+    """Who is at the other end of a Unix socket, by the kernel's word."""
+    credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def user_id(name: str) -> int:

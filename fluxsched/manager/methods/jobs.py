@@ -73,7 +73,7 @@ class JobMethods(Methods):
 
     def cancel(self, caller: Caller, ref: api.JobRef) -> Job:
         job = self._own(caller, ref.id)
-        if job.record.state == "cancelled":
+        if job.record.state == "cancelled" or (job.array and job.record.state in FINISHED):
             return job.record
         if job.record.state in FINISHED:
             raise wrong_state(job.record, "it has ended already")
