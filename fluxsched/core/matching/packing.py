@@ -80,8 +80,11 @@ def _place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
     cluster = view.cluster
     if need.whole:
         idle = view.idle & allowed
-        return (
-            Placement(pick_nodes(cluster, idle, need.count), _NO_SHARES) if len(idle) >= need.count else None
+        if len(idle) < need.count:
+            return None
+        alike = not cluster.levels and len(cluster.sizes) == 1
+        return Placement(
+            first(idle, need.count) if alike else pick_nodes(cluster, idle, need.count), _NO_SHARES
         )
     if cluster.levels and need.count > 1 and not need.roomy:
         return _gather(need, view, allowed)
