@@ -23,7 +23,7 @@ from fluxsched.kubernetes.objects import (
     PodObject,
     PriorityClassObject,
 )
-from fluxsched.kubernetes.pods import Group, Pod, Stage
+from fluxsched.kubernetes.pods import NO_NODES, Group, Pod, Stage
 from fluxsched.kubernetes.replica import Replica
 from fluxsched.kubernetes.repulsion import Repulsion
 from fluxsched.kubernetes.settings import KubernetesSettings
@@ -164,7 +164,8 @@ class Picture:
                 self.place(pod, node, stage)
             self.touch(pod)
         if bound_to and pod.stage is not Stage.BOUND:
-            pod.stage, pod.reason, pod.reported, pod.avoids = Stage.BOUND, "", "", frozenset()
+            pod.stage, pod.reason, pod.reported = Stage.BOUND, "", ""
+            pod.bounced = pod.avoids = NO_NODES
             if pod.group:
                 pod.group.held.pop(pod, None)
                 self.touch_group(pod.group)
@@ -245,7 +246,13 @@ class Picture:
             self.inventory.touched.add(node.rank)
 
     def avoid(self, pod: Pod, node: str) -> None:
-        """Until the node changes or a pod leaves it."""
+        """Until the node changes or a pod leaves it.
+
+        The first time, the scheduler has most likely not heard of a pod yet, and it may want to preempt that.
+        """
+        if node not in pod.bounced:
+            pod.bounced |= {node}
+            return
         pod.avoids |= {node}
         self._avoiders.setdefault(node, []).append(pod)
 

@@ -12,6 +12,8 @@ from fluxsched.kubernetes.demands import Demand
 from fluxsched.kubernetes.objects import Labels
 from fluxsched.kubernetes.sizes import Size
 
+NO_NODES: frozenset[str] = frozenset()
+
 _OTHER_ROLE = "other"
 _LONGEST_NAME = 256
 _NO_FLOOR = Size.of(())
@@ -55,7 +57,8 @@ class Pod(Struct, eq=False):
     node: str = ""  # where it takes room, from HELD to BOUND
     node_set: NodeSet | None = None
     locks: tuple[Hashable, ...] = ()  # the terms for which it holds or asks for one
-    avoids: frozenset[str] = frozenset()  # nodes that the scheduler chose, and that had no room after all
+    bounced: frozenset[str] = NO_NODES  # nodes that the scheduler chose, and that had no room after all
+    avoids: frozenset[str] = NO_NODES  # those that it chose again
     failures: int = 0  # bindings that were refused, and denials
     resting: bool = False  # it is not asked for until a later try
     preempted: bool = False

@@ -102,7 +102,7 @@ async def test_a_gang_is_held_until_the_member_that_lost_its_node_has_another(be
     CHANGES["a pod lands"](bench)
     await bench.run()
     bench.binder.settle(one.group)
-    assert bench.sent == [] and one.stage is Stage.HELD and two.avoids == {"a"}
+    assert bench.sent == [] and one.stage is Stage.HELD and two.waits
     bench.grant(two, "b")
     bench.binder.settle(one.group)
     await bench.run()

@@ -59,9 +59,10 @@ def test_a_disruption_budget_steers_and_delays_preemption(space):
         space.add_pod(name, {GPU: "1"}, {"app": "db"})
         space.bound(name)
         space.set_phase(name, "Running")
-    space.add_node("b", **{GPU: "2"})
     space.add_pod("agent", {GPU: "2"}, schedulerName="other", nodeName="b")
     space.add_pod("first", {GPU: "2"}, priorityClassName="high")
+    space.waits("first", "busy")
+    space.add_node("b", **{GPU: "2"})
     until(lambda: space.is_going("agent"))
     space.remove("agent")
     assert space.bound("first") == "b"
