@@ -5,7 +5,6 @@ kept up account by account, so that no event looks at all teams.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from math import inf
 
 from msgspec import Struct
@@ -17,7 +16,7 @@ from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.model.changes import Change
 from fluxsched.core.model.teams import NODES
 from fluxsched.core.pending.pending_jobs import Joined, Left, Reordered
-from fluxsched.core.pending.queue_entry import QueueEntry
+from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 from fluxsched.core.pending.shared_class import Branch, SharedClass
 from fluxsched.core.pending.shared_order import SharedOrder
 from fluxsched.core.preemption.victims import Preemptible
@@ -138,8 +137,18 @@ class Claimants:
         jobs = {each.job.id: each for some in self._borrowed.values() for each in some.jobs}
         return [jobs[job] for job in sorted(jobs) if job in self._filed]
 
-    def urgent(self) -> Iterator[QueueEntry]:
-        return (entry for entries in self._urgent.values() for entry in entries)
+    def hopefuls(self, threshold: float, reclaims: bool) -> list[SortKey]:
+        """The entries to search victims for: by a priority above the threshold, and as owners."""
+        pending = self._state.pending
+        keys = {key.id: key for key in pending.fronts(threshold)}
+        others = [entry for entries in self._urgent.values() for entry in entries]
+        for key in pending.fronts() if reclaims else ():
+            if self.is_owner(key.entry):
+                keys[key.id] = key
+            elif key.id not in keys and isinstance(job_class := pending.class_of(key.entry), SharedClass):
+                others += self.other_owners(job_class)
+        keys |= {entry.id: entry.key() for entry in others if entry.id not in keys and pending.can_run(entry)}
+        return list(keys.values())
 
     def is_owner(self, entry: QueueEntry) -> bool:
         return bool(entry.payer and owns_any(entry.payer.account, self._ledger.demand(entry.shape)))
@@ -147,10 +156,12 @@ class Claimants:
     def other_owners(self, job_class: SharedClass) -> list[QueueEntry]:
         """The first owner under each parent, but for the class's first entry: siblings can take the same."""
         found: dict[Account | None, QueueEntry] = {}
-        inner = list(job_class.roots)
+        inner, has_parents = list(job_class.roots), self._ledger.directory.depth > 1
         while inner:
             branch: Branch = inner.pop()
             for place in branch.places[:_MOST_BRANCHES]:
+                if place[0] > 0 and not has_parents:
+                    break  # it would borrow, and so would all behind it
                 kind, team, _ = place[-1].account.key
                 if kind == "spare" or (kind == "team" and team in self._ledger.directory.children):
                     inner.append(place[-1])

@@ -285,10 +285,8 @@ class Preemption:
         candidates, pending = self.candidates, self._state.pending
         if not candidates.claimants:
             return pending.fronts(candidates.threshold)
-        keys = pending.fronts(-inf if candidates.reclaimable else candidates.threshold)
-        known = {key.id for key in keys}
-        urgent = {entry.id: entry for entry in candidates.claimants.urgent() if entry.id not in known}
-        return keys + [entry.key() for entry in urgent.values() if pending.can_run(entry)]
+        reclaims = candidates.reclaimable and self._state.settings.preemption
+        return candidates.claimants.hopefuls(candidates.threshold, reclaims)
 
     def _hope_for_owners_behind(self, entry: QueueEntry) -> None:
         job_class = self._state.pending.class_of(entry)

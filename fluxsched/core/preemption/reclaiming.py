@@ -18,6 +18,7 @@ from fluxsched.core.gangs.gangs import Gangs
 from fluxsched.core.jobs.job import RunningJob
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
+from fluxsched.core.model.amounts import Totals
 from fluxsched.core.model.job_state import LEAVING
 from fluxsched.core.model.placement import Placement
 from fluxsched.core.model.teams import CORES
@@ -144,6 +145,20 @@ class Reclaiming:
                 chosen = fewer
         return chosen
 
+    def _could_be_enough(self, pool: list[Preemptible], view: FreeIndex, allowed: BitMap) -> bool:
+        """By counts alone."""
+        jobs, size = self._state.jobs, self._entry.shape.size
+        going = [*jobs.leaving.values(), *jobs.ending.values(), *jobs.stopped.values()]
+        totals: list[Preemptible | Totals] = [
+            *pool,
+            *(self._state.cluster.totals(job.placement) for job in going),
+        ]
+        _, cores, gpus = view.most(allowed)
+        return (
+            cores + sum(each.cores for each in totals) >= size.cores
+            and gpus + sum(each.gpus for each in totals) >= size.gpus
+        )
+
     def find(self, view: FreeIndex, allowed: BitMap, barred: Placement) -> Found | None:
         """Other teams' borrowed work goes before the team's own jobs of lower priority."""
         now, holdings, team = self._state.now, self._ledger.holdings, self._payer.account.team
@@ -154,6 +169,8 @@ class Reclaiming:
             return None
         pool = self.allowed(each for each in self.suspects() if each.preemptible_at <= now)
         if (relief := self._relief(pool, barred)) is None:
+            return None
+        if not relief and not self._could_be_enough(pool, view, allowed):
             return None
         going = {job.id for victim in relief for job in victim.jobs}
         pool = [each for each in pool if each.job.id not in going]
