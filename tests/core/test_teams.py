@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from fluxsched.core import POLICIES, Refused, team_status
+from fluxsched.core import NOBODY, POLICIES, Refused, team_status
 from fluxsched.core import events as e
 from tests.core.teams_world import (
     NOBODYS,
@@ -155,6 +155,15 @@ def test_priority_still_decides_within_a_team():
     world.submit(gpus(4), priority=50, user=SPEECH, **loose())
     world.submit(gpus(4), priority=20, user=VISION, **loose())
     assert told_to_go(world) == [low]
+
+
+def test_another_schedulers_work_gives_way_to_priority_and_not_to_a_quota():
+    world = two_teams()
+    foreign = world.run("slot=8/[core;gpu]", user=NOBODY, **loose())
+    world.submit(gpus(1), user=VISION)
+    assert not told_to_go(world) and len(team_status.statuses(world.core)) == 2
+    world.submit(gpus(1), priority=17, user=VISION)
+    assert "which has priority 17" in foreign.orders[0].note
 
 
 # Waiting for a quota

@@ -8,7 +8,7 @@ from fluxsched.formats.errors import quoted
 from fluxsched.formats.request import Ask
 
 NO_TEAM = ""  # also the root of the tree
-NOBODY = 2**32 - 1  # the user of work that another scheduler placed: it counts for no account
+NOBODY = 2**32 - 1  # the user of work that another scheduler placed: it counts against no quota or cap
 
 
 class Directory:

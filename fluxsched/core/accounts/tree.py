@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fluxsched.core.accounts.account import Account, AccountKey
-from fluxsched.core.accounts.directory import NO_TEAM, Directory
+from fluxsched.core.accounts.directory import NO_TEAM, NOBODY, Directory
 from fluxsched.core.accounts.gauge import Bound, Gauge
 
 ANYBODY = -1
@@ -26,7 +26,7 @@ class AccountTree:
         self._leaves: dict[tuple[str, int], Account] = {}
 
     def all(self) -> list[Account]:
-        return [*self.accounts.values(), *self._groups.values()]
+        return list({*self.accounts.values(), *self._groups.values(), *self._leaves.values()})
 
     def _add(self, key: AccountKey, parent: Account, weight: float, gauges: list[Gauge]) -> Account:
         account = self.accounts[key] = Account(key, parent, weight, gauges)
@@ -36,6 +36,10 @@ class AccountTree:
     def leaf(self, team: str, user: int) -> Account:
         """The account of a user's jobs in a team."""
         if account := self._leaves.get((team, user)):
+            return account
+        if user == NOBODY:  # outside all bounds, and behind nobody
+            account = self._leaves[team, user] = Account(("user", NO_TEAM, user), self.root, 0)
+            account.padding = (0.0,) * (self._directory.depth + self._directory.settings.fair_share)
             return account
         account = self.team(team)
         if team in self._directory.children:

@@ -1,6 +1,6 @@
 """Tells the ledger what jobs hold, and what is kept for them."""
 
-from fluxsched.core.accounts.directory import NOBODY, Directory
+from fluxsched.core.accounts.directory import Directory
 from fluxsched.core.accounts.footprint import least_of, without_cores
 from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.accounts.ledger import Holding, Ledger, Payer
@@ -45,8 +45,6 @@ def keep(ledger: Ledger, owner: Owner, payer: Payer, room: Placement, now: float
 
 def charge(ledger: Ledger, job: RunningJob, now: float, payer: Payer | None = None) -> None:
     """For what the job holds now. One that was paused for another job has given its cores up."""
-    if job.user == NOBODY:
-        return
     footprint = ledger.footprint(job.placement)
     if job.state is PAUSED and not job.by_hand:
         footprint = without_cores(footprint)

@@ -6,6 +6,7 @@ from math import inf, nextafter
 
 from pyroaring import BitMap
 
+from fluxsched.core.accounts.reclaim import nearest_quotas
 from fluxsched.core.gangs.gangs import Gangs
 from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.holdings import Holdings
@@ -370,7 +371,13 @@ class Preemption:
 
     def _note(self, entry: QueueEntry, victim: RunningJob) -> str:
         held = entry.payer and entry.payer.ledger.holdings.get(victim.owner)
-        if entry.payer and held and self.candidates.claim(entry).owns_against(held.payer.account.team):
+        borrowed = held and any(gauge.overdrawn for gauge in nearest_quotas(held))
+        if (
+            entry.payer
+            and held
+            and borrowed
+            and self.candidates.claim(entry).owns_against(held.payer.account.team)
+        ):
             return f"preempted for job {entry.id}, as {entry.payer.account.key[1]} takes back its quota"
         return f"preempted for job {entry.id}, which has priority {entry.priority}"
 
