@@ -26,9 +26,22 @@ def place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
     """`allowed` is a subset of the need's eligible nodes. What the need draws from pools is left out."""
     if need.spread:
         return _spread(need, need.spread, view, allowed)
-    if not (view.drains.shares and minds_drains(need, view, allowed)):
-        return _place(need, view, allowed)
-    if found := _place(need, view, allowed - view.drains.ranks):  # nodes with a fault go last
+    if view.drains.shares and minds_drains(need, view, allowed):
+        return _around_drains(need, view, allowed)
+    cluster = view.cluster
+    if need.whole:
+        idle = view.idle & allowed
+        if len(idle) < need.count:
+            return None
+        alike = not cluster.levels and len(cluster.sizes) == 1
+        return Placement(
+            first(idle, need.count) if alike else pick_nodes(cluster, idle, need.count), _NO_SHARES
+        )
+    return (_gather if cluster.levels and need.count > 1 and not need.roomy else _fill)(need, view, allowed)
+
+
+def _around_drains(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
+    if found := place(need, view, allowed - view.drains.ranks):  # nodes with a fault go last
         return found
     if need.whole:
         ready = serviceable(need, view.cluster, view.idle & allowed)
@@ -45,8 +58,9 @@ def place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
             break
     if not useful:
         return None
+    allowed = (allowed - view.drains.ranks) | useful
     with view.without_drained(useful):
-        return _place(need, view, (allowed - view.drains.ranks) | useful)
+        return place(need, view, allowed)
 
 
 def _room_on_impaired(need: Need, view: FreeIndex, allowed: BitMap) -> Iterator[tuple[int, int]]:
@@ -74,21 +88,6 @@ def serviceable(need: Need, cluster: Cluster, allowed: BitMap) -> BitMap:
         for rank in allowed & cluster.drains.ranks
         if not type_of[rank].capacity(without(type_of[rank].full, drained[rank]), need.unit, 1)
     )
-
-
-def _place(need: Need, view: FreeIndex, allowed: BitMap) -> Placement | None:
-    cluster = view.cluster
-    if need.whole:
-        idle = view.idle & allowed
-        if len(idle) < need.count:
-            return None
-        alike = not cluster.levels and len(cluster.sizes) == 1
-        return Placement(
-            first(idle, need.count) if alike else pick_nodes(cluster, idle, need.count), _NO_SHARES
-        )
-    if cluster.levels and need.count > 1 and not need.roomy:
-        return _gather(need, view, allowed)
-    return _fill(need, view, allowed)
 
 
 def capacity(need: Need, view: FreeIndex, allowed: BitMap) -> int:
@@ -210,7 +209,7 @@ class _Filling:
     def use_one_node(self, allowed: BitMap, patience: int) -> None:
         """A job that fits one node is not split over two."""
         units = self.left
-        if self.use_least_wasteful(allowed, units):
+        if self.view.cluster.demand.waste and self.use_least_wasteful(allowed, units):
             return
         self.use_partial(allowed, units, patience)
         if self.left and units * self.need.unit.cores <= self.view.cluster.most_cores:

@@ -7,7 +7,7 @@ from pyroaring import BitMap
 from fluxsched.core.matching.denial import share_of, stock
 from fluxsched.core.matching.need import Need, leaves, pooled_of
 from fluxsched.core.matching.shape import Shape
-from fluxsched.core.model.placement import Placement
+from fluxsched.core.model.placement import NO_RANKS, Placement
 from fluxsched.core.resources.cluster import Cluster
 from fluxsched.core.resources.drains import NO_DRAINS
 from fluxsched.core.resources.free_index import FreeIndex
@@ -35,11 +35,8 @@ def _drained_in_the_way(shape: Shape, view: FreeIndex, allowed: BitMap) -> Devic
         return None
     stalled = shape.never_fits(allowed, view.drains)
     undrained = FreeIndex(view.cluster, allowed, NO_DRAINS) if stalled else view
-    drains, undrained.drains = undrained.drains, NO_DRAINS
-    try:
+    with undrained.without_drained(NO_RANKS):
         fit = shape.attempt(undrained, allowed)
-    finally:
-        undrained.drains = drains
     cluster = view.cluster
     wanted = cluster.join(fit or ())
     nearby = (

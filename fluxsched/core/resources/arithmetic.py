@@ -19,18 +19,16 @@ _Operation = Callable[[int, int], int]
 
 
 def add(one: NodeShare, other: NodeShare) -> NodeShare:
-    twice_cores, twice_gpus = one.cores & other.cores, one.gpus & other.gpus
     cores, gpus = one.cores | other.cores, one.gpus | other.gpus
-    if twice_cores or twice_gpus or _has_amounts(one, other):
-        return _combine(_plus, one, other, cores, gpus, twice_cores, twice_gpus)
+    if _has_amounts(one, other) or one.cores & other.cores or one.gpus & other.gpus:
+        return _combine(_plus, one, other, cores, gpus, one.cores & other.cores, one.gpus & other.gpus)
     return NodeShare(cores, gpus, one.memory + other.memory)
 
 
 def subtract(one: NodeShare, other: NodeShare) -> NodeShare:
     cores, gpus = one.cores ^ other.cores, one.gpus ^ other.gpus
-    owed_cores, owed_gpus = cores & other.cores, gpus & other.gpus
-    if owed_cores or owed_gpus or _has_amounts(one, other):
-        return _combine(_minus, one, other, cores, gpus, owed_cores, owed_gpus)
+    if _has_amounts(one, other) or cores & other.cores or gpus & other.gpus:
+        return _combine(_minus, one, other, cores, gpus, cores & other.cores, gpus & other.gpus)
     return NodeShare(cores, gpus, one.memory - other.memory)
 
 

@@ -11,7 +11,7 @@ from fluxsched.core.model.parts import Unit, Wanted
 from fluxsched.core.model.placement import NO_RANKS, NO_SHARE, NOTHING, NodeShare, Placement, Pooled, PoolKey
 from fluxsched.core.resources.arithmetic import add, common, covers, subtract, without
 from fluxsched.core.resources.cluster import Cluster
-from fluxsched.core.resources.drains import Drains
+from fluxsched.core.resources.drains import NO_DRAINS, Drains
 from fluxsched.core.resources.thresholds import Thresholds
 
 _CORE_BITS = 17
@@ -69,7 +69,7 @@ class FreeIndex:
                 free = self.cluster.type_of[rank].full if rank in self.idle else NO_SHARE
                 self.idle.discard(rank)
             left = subtract(free, share)
-            self._refile(rank, old, None if left == NO_SHARE else left)
+            self._refile(rank, old, left if left.cores or left != NO_SHARE else None)
         if placement.pooled:
             self._hold_pooled(placement.pooled, 1)
 
@@ -80,11 +80,12 @@ class FreeIndex:
             old = self.partial.get(rank)
             if old is not None:
                 free = add(old, free)
-            if free == self.cluster.type_of[rank].full:
+            full = self.cluster.type_of[rank].full
+            if free.cores == full.cores and free == full:
                 self.idle.add(rank)
                 self._refile(rank, old, None)
             else:
-                self._refile(rank, old, None if free == NO_SHARE else free)
+                self._refile(rank, old, free if free.cores or free != NO_SHARE else None)
         if placement.pooled:
             self._hold_pooled(placement.pooled, -1)
 
@@ -108,7 +109,11 @@ class FreeIndex:
     def _refile(self, rank: int, old: NodeShare | None, new: NodeShare | None) -> None:
         if self._thresholds is not None:
             self._thresholds.changed.add(rank)
-        if old is not None:
+        if old is None:
+            if new is None:
+                return
+            self.open.add(rank)
+        else:
             cores, gpus = old.cores.bit_count(), old.gpus.bit_count()
             self.partial_cores -= cores
             self.partial_gpus -= gpus
@@ -121,21 +126,19 @@ class FreeIndex:
             if new is None:
                 del self.partial[rank]
                 self.open.remove(rank)
-        if new is not None:
-            self.partial[rank] = new
-            if old is None:
-                self.open.add(rank)
-            cores, gpus = new.cores.bit_count(), new.gpus.bit_count()
-            self.partial_cores += cores
-            self.partial_gpus += gpus
-            if cores:
-                key = gpus << _CORE_BITS | cores
-                filed = self._buckets.get(key)
-                if not filed:
-                    insort(self._keys, key)
-                    if filed is None:
-                        filed = self._buckets[key] = BitMap()
-                filed.add(rank)
+                return
+        self.partial[rank] = new
+        cores, gpus = new.cores.bit_count(), new.gpus.bit_count()
+        self.partial_cores += cores
+        self.partial_gpus += gpus
+        if cores:
+            key = gpus << _CORE_BITS | cores
+            filed = self._buckets.get(key)
+            if not filed:
+                insort(self._keys, key)
+                if filed is None:
+                    filed = self._buckets[key] = BitMap()
+            filed.add(rank)
 
     def most(self, allowed: BitMap) -> tuple[int, int, int]:
         """Upper bounds on the idle nodes, whole cores and whole GPUs that are free on these nodes."""
@@ -193,11 +196,13 @@ class FreeIndex:
 
     @contextmanager
     def without_drained(self, allowed: BitMap) -> Iterator[None]:
-        """For a while, the drained devices of these nodes are not free."""
+        """For a while, the drained devices of these nodes are not free, and the matcher minds no others."""
         taken = self.hide(self.drains.on(allowed), allowed)
+        drains, self.drains = self.drains, NO_DRAINS
         try:
             yield
         finally:
+            self.drains = drains
             self.give(taken)
 
     def available(self, placement: Placement) -> Placement:

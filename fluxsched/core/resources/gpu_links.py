@@ -14,6 +14,8 @@ _CACHE_SIZE = 4096
 
 def lowest(mask: int, count: int) -> int:
     """The `count` lowest bits of a mask that has as many."""
+    if count == 1:
+        return mask & -mask
     taken = 0
     while count:
         low = mask & -mask

@@ -66,7 +66,7 @@ class NodeType:
             most = room
         if most <= 0:
             return _NO_CUT
-        if self.flat and not unit.structured:
+        if self.flat and not unit.structured:  # as `Locality` would, without the call
             cores, gpus = lowest(cores, most * unit.cores), lowest(gpus, most * unit.gpus) if unit.gpus else 0
         else:
             cores, gpus, most = self._locality.carve(cores, gpus, unit, most, local)
