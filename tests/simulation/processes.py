@@ -14,6 +14,7 @@ from fluxsched.protocol.conversation import Conversation
 from tests.simulation.checker import Exchange, require
 from tests.simulation.queries import Queries
 
+_NEVER = 1e9  # seconds; the end of a job without a time limit is planned beyond this
 _MOST_BUSY_TURNS = 500  # in a row, with no news and no decision
 
 
@@ -24,7 +25,7 @@ class Alarm:
         self.world, self.ring, self.at = world, ring, inf
 
     def set(self, at):
-        if at < self.at:
+        if at < min(self.at, self.world.now + _NEVER):
             self.at = at
             self.world.after(max(0.0, at - self.world.now) + 1e-4 + self.world.lag() / 10, self._due, at)
 
