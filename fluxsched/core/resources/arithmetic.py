@@ -51,7 +51,8 @@ def covers(free: NodeShare, wanted: NodeShare) -> bool:
 
 
 def beyond(one: int, other: int) -> int:
-    return max(0, one - max(0, other))
+    left = one - other if other > 0 else one
+    return left if left > 0 else 0
 
 
 def least(one: int, other: int) -> int:
@@ -96,22 +97,26 @@ def _combine(
     odd_gpus: int = 0,
 ) -> NodeShare:
     """`cores` and `gpus` are the result by masks alone. It is wrong for the odd ids, and those in parts."""
-    cores, core_parts = _ids(
-        operation, one.cores, one.core_parts, other.cores, other.core_parts, cores, odd_cores
-    )
-    gpus, gpu_parts = _ids(operation, one.gpus, one.gpu_parts, other.gpus, other.gpu_parts, gpus, odd_gpus)
-    counts = combine_tallies(operation, one.counts, other.counts)
+    core_parts: Parts = ()
+    gpu_parts: Parts = ()
+    if one.core_parts or other.core_parts or odd_cores:
+        cores, core_parts = _ids(
+            operation, one.cores, one.core_parts, other.cores, other.core_parts, cores, odd_cores
+        )
+    if one.gpu_parts or other.gpu_parts or odd_gpus:
+        gpus, gpu_parts = _ids(
+            operation, one.gpus, one.gpu_parts, other.gpus, other.gpu_parts, gpus, odd_gpus
+        )
+    counts = combine_tallies(operation, one.counts, other.counts) if one.counts or other.counts else ()
     return NodeShare(cores, gpus, operation(one.memory, other.memory), core_parts, gpu_parts, counts)
 
 
 def _ids(
     operation: _Operation, one: int, one_parts: Parts, other: int, other_parts: Parts, mask: int, odd: int
 ) -> tuple[int, Parts]:
-    if not (one_parts or other_parts or odd):
-        return mask, ()
     mine, theirs = dict(one_parts), dict(other_parts)
     parts = []
-    for id in sorted({*mine, *theirs, *bits(odd)}):
+    for id in sorted({*mine, *theirs, *bits(odd)} if odd else mine | theirs):
         bit = 1 << id
         amount = operation(
             WHOLE if one & bit else mine.get(id, 0), WHOLE if other & bit else theirs.get(id, 0)

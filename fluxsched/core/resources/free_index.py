@@ -195,15 +195,45 @@ class FreeIndex:
         return taken
 
     @contextmanager
-    def without_drained(self, allowed: BitMap) -> Iterator[None]:
-        """For a while, the drained devices of these nodes are not free, and the matcher minds no others."""
-        taken = self.hide(self.drains.on(allowed), allowed)
-        drains, self.drains = self.drains, NO_DRAINS
+    def hiding(self, witnesses: Iterable[Placement], allowed: BitMap) -> Iterator[None]:
+        """For a while, their shares of these nodes and their pooled stocks are not free. They may overlap."""
+        left: dict[int, NodeShare] = {}
+        held_pooled, partial = self.held_pooled, self.partial
+        pooled: Pooled = ()
+        for witness in witnesses:
+            for rank, share in witness.shares.items():
+                if rank in allowed and (rank in partial or rank in self.idle):
+                    free = left[rank] if rank in left else self.free(rank)
+                    if self.cluster.type_of[rank].unpinned:  # what it owes there must stay owed
+                        left[rank] = subtract(free, common(free, share))
+                    elif free.cores or free != NO_SHARE:
+                        left[rank] = without(free, share)
+            pooled += witness.pooled
+        before = [(rank, partial.get(rank)) for rank in left]
+        for rank, old in before:
+            self.idle.discard(rank)
+            self._refile(rank, old, None if left[rank] == NO_SHARE else left[rank])
+        if pooled:
+            self.held_pooled = held_pooled.copy()
+            self._hold_pooled(pooled, 1)
         try:
             yield
         finally:
+            self.held_pooled = held_pooled
+            for rank, old in before:
+                self._refile(rank, partial.get(rank), old)
+                if old is None:
+                    self.idle.add(rank)
+
+    @contextmanager
+    def without_drained(self, allowed: BitMap) -> Iterator[None]:
+        """For a while, the drained devices of these nodes are not free, and the matcher minds no others."""
+        drains, self.drains = self.drains, NO_DRAINS
+        try:
+            with self.hiding([drains.on(allowed)], allowed):
+                yield
+        finally:
             self.drains = drains
-            self.give(taken)
 
     def available(self, placement: Placement) -> Placement:
         """The part of a placement that is free here."""
