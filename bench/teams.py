@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from bench.deep_queue import Rig
 from bench.replay import DATA
 from bench.workloads import Wish, flat_machine, whole_nodes
-from fluxsched.core import AccountSettings, Settings, Team
+from fluxsched.core import AccountSettings, Core, Settings, Team, status
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.replay import figures, machines
 from fluxsched.replay.outcome import Outcome
@@ -79,13 +79,20 @@ def _waits_within_quota(
     return waits
 
 
-def _utilization(trace: Trace, sizes: list[int], outcome: Outcome, gpus: int) -> float:
-    """Until the last job arrives. After that a few month-long jobs run on an empty machine."""
-    last, used = trace.jobs[-1].submit, 0.0
-    for index, size in enumerate(sizes):
-        breaks = sum(min(until, last) - min(since, last) for since, until in outcome.breaks.get(index, ()))
-        used += size * (min(outcome.end[index], last) - min(outcome.start[index], last) - breaks)
-    return used / (gpus * (last - trace.jobs[0].submit))
+class _Idleness:
+    """Watches a replay: for how long some job waits, and how many GPU-seconds are idle meanwhile."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self.seconds = self.gpu_seconds = self._since = 0.0
+        self._idle: int | None = None  # None: no job waits
+
+    def __call__(self, now: float) -> None:
+        if self._idle is not None:
+            self.seconds += now - self._since
+            self.gpu_seconds += (now - self._since) * self._idle
+        core, self._since = self._core, now
+        self._idle = status.free_now(core).most(core.cluster.up)[2] if core.waiting.size else None
 
 
 def _replay(mode: str, jobs: int | None) -> dict[str, float]:
@@ -98,17 +105,16 @@ def _replay(mode: str, jobs: int | None) -> dict[str, float]:
     else:
         trace.preempt("hibernate")
     machine = machines.uniform(sum(quotas.values()) // _NODE_GPUS, _NODE_GPUS, _NODE_GPUS)
-    settings = Settings(
-        accounts=AccountSettings(tuple(teams)), reclaim_partly_borrowed=mode == "lending_partly"
-    )
-    outcome = Simulator(trace, machine, settings).run()
+    simulator = Simulator(trace, machine, Settings(accounts=AccountSettings(tuple(teams))))
+    outcome = simulator.run(watch=(idle := _Idleness(simulator.core)))
     whole = figures.measure(trace, machine, mode, outcome)
     assert not outcome.unserved, outcome.unserved
     within = _waits_within_quota(trace, sizes, quotas, outcome)
     results = {
-        "gpus": sum(quotas.values()),
-        "gpu_utilization_percent": 100 * _utilization(trace, sizes, outcome, sum(quotas.values())),
-        "days_to_finish": whole.makespan / 86400,
+        "gpus": (gpus := sum(quotas.values())),
+        "gpu_utilization_percent": 100 * (whole.gpu_utilization or 0),
+        "gpu_utilization_while_jobs_wait_percent": 100 * (1 - idle.gpu_seconds / (gpus * idle.seconds)),
+        "days_with_jobs_waiting": idle.seconds / 86400,
         "mean_wait_s": whole.mean_wait,
         "preemptions": whole.preemptions,
         "within_quota.mean_wait_s": statistics.fmean(wait for own in within.values() for wait in own),
@@ -184,7 +190,7 @@ def measure(quick: bool = False) -> dict[str, float]:
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     results = {}
     if _PHILLY.exists():
-        modes = ("hard_limits", "lending", "lending_partly")
+        modes = ("hard_limits", "lending")
         with ProcessPoolExecutor(2) as pool:
             for figures_of_mode in pool.map(_replay, modes, [10_000 if quick else None] * len(modes)):
                 results |= figures_of_mode

@@ -31,7 +31,7 @@ def check_accounts(
         require(same, f"the gauge of {gauge.resource} for {gauge.team!r} is off")
     waiting = Counter(job.payer.account.team for job in state.jobs.waiting if job.payer)
     require(all(each.waiting == waiting[each] for each in accounts), "a team's count of waiting jobs is off")
-    for job_class in () if shared.dirty else state.pending.classes.values():
+    for job_class in () if shared.dirty or shared.outdated else state.pending.classes.values():
         assert isinstance(job_class, SharedClass)
         keys = []
         for entry in job_class.entries():

@@ -168,6 +168,7 @@ class SharedClass(JobClass):
         self.left_out: dict[Branch, None] = {}
         self.roots: list[Branch] = []
         self._first_place: Place | None = None
+        self._firsts: dict[Line, SortKey] = {}
 
     def leaf_of(self, entry: QueueEntry) -> Branch:
         assert entry.payer
@@ -204,6 +205,7 @@ class SharedClass(JobClass):
         leaf.shorten(key.entry.duration)
         self.size += 1
         if leaf.line.first is key:
+            self._firsts[leaf.line] = key
             self.settle(leaf)
 
     def remove(self, key: SortKey) -> None:
@@ -211,6 +213,10 @@ class SharedClass(JobClass):
         assert leaf.line
         leaf.line.remove(key)
         self.size -= 1
+        if leaf.line.first:
+            self._firsts[leaf.line] = leaf.line.first
+        else:
+            del self._firsts[leaf.line]
         self.settle(leaf)
         branch: Branch | None = None if leaf.line.size else leaf
         while branch and not branch.children:
@@ -242,10 +248,10 @@ class SharedClass(JobClass):
         return branch is None
 
     def own_first(self) -> SortKey | None:
-        return min(each.line.first for each in self.branches.values() if each.line and each.line.first)
+        return min(self._firsts.values(), default=None)
 
     def entries(self) -> Iterator[QueueEntry]:
-        return (key.entry for branch in self.branches.values() for key in branch.line or ())
+        return (key.entry for line in self._firsts for key in line)
 
     def _cost(self) -> float:
         amounts = self.demand.amounts
@@ -259,7 +265,8 @@ class SharedClass(JobClass):
         return (place[-2] for place in branch.in_turn(self._cost()))
 
     def freeze(self) -> list[list[SortKey]]:
-        return [block for branch in self.branches.values() if branch.line for block in branch.line.freeze()]
+        alone = [key for line, key in self._firsts.items() if line.size == 1]
+        return [alone, *(block for line in self._firsts if line.size > 1 for block in line.freeze())]
 
     def first_within(self, limit: float) -> SortKey | None:
         found = [root.first_within(limit) for root in self.roots if root.shortest <= limit]

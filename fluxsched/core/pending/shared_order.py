@@ -5,7 +5,7 @@ from itertools import chain, islice, zip_longest
 
 from pyroaring import BitMap
 
-from fluxsched.core.accounts.account import Account
+from fluxsched.core.accounts.account import Account, AccountKey
 from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.accounts.ledger import Ledger
 from fluxsched.core.matching.search import Budget
@@ -14,6 +14,7 @@ from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 from fluxsched.core.pending.shared_class import Branch, Branches, SharedClass
 
 _AGEINGS = 200  # how often in a half-life the shares of accounts that nothing has happened to are renewed
+_MOST_AT_ONCE = 1000  # changed accounts that one turn follows
 
 Touched = dict[SharedClass, SortKey | None]
 """Classes whose order has changed, each with what was its first key."""
@@ -26,7 +27,7 @@ class SharedOrder:
         # Lines whose first job fits only where it would go over a gauge, with the nodes that it could use.
         self.stalled: dict[Branch, tuple[Gauge, BitMap]] = {}
         self.unsettled: dict[Branch, None] = {}  # their steps must be worked out again
-        self.outdated: list[Account] = []  # their shares have aged
+        self.outdated: list[Account] = []  # they are still to be marked as changed
         self.newly_barred = False  # by the last `refresh`
         self._age = -1.0
 
@@ -48,13 +49,16 @@ class SharedOrder:
 
     def age(self, now: float, budget: Budget) -> None:
         """Marks as many accounts as the budget allows. Until none is `outdated`, call it again."""
-        if (age := now // (self.ledger.settings.half_life / _AGEINGS)) != self._age and not self.outdated:
+        ledger, age = self.ledger, now // (self.ledger.settings.half_life / _AGEINGS)
+        if not self.outdated and (age != self._age or len(ledger.changed) > _MOST_AT_ONCE):
+            due = ledger.changed if age == self._age else self.branches
             self._age = age
-            waiting = (account for account, branches in self.branches.items() if branches and account.weight)
-            self.outdated = sorted(waiting, key=lambda account: account.key)
+            self.outdated = sorted((each for each in due if self.branches.get(each)), key=_in_any_core)
+            for account in self.outdated:
+                ledger.changed.pop(account, None)
         while self.outdated and budget.steps > 0:
             account = self.outdated.pop()
-            self.ledger.changed[account] = None
+            ledger.changed[account] = None
             budget.steps -= 1 + len(self.branches[account])
 
     def reshape(self, job_class: SharedClass) -> None:
@@ -132,3 +136,8 @@ class SharedOrder:
 def _in_turn(branches: Iterable[Branch]) -> Iterator[QueueEntry]:
     rounds = zip_longest(*(branch.job_class.entries_of(branch) for branch in branches))
     return filter(None, chain.from_iterable(rounds))
+
+
+def _in_any_core(account: Account) -> tuple[AccountKey, list[str]]:
+    """An order that does not depend on when the accounts were made."""
+    return account.key, [gauge.resource for gauge in account.gauges]

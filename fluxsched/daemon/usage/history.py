@@ -50,12 +50,14 @@ class History:
 
     def averages(self, gpu_weight: float, now: float) -> list[tuple[str, int, float]]:
         """Each payer's decayed usage, in weighted cores."""
+        self.meter.settle()
         means = ((payer, self.meter.means(each, now)) for payer, each in self.meter.balances.items())
         return [(*payer, cores + gpu_weight * gpus) for payer, (cores, gpus) in means]
 
     def _write(self) -> bool:
         """What cannot be written stays in the meter, for the next time."""
         meter = self.meter
+        meter.settle()
         try:
             balances = [(*payer, *astuple(meter.balances[payer])) for payer in meter.changed]
             self._store.save(meter.spans, balances, meter.told_until)

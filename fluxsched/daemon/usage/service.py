@@ -100,12 +100,13 @@ class UsageService:
         count_all()
 
     def _meter(self, core: Core, now: float, job: RunningJob, placement: Placement) -> None:
+        meter, directory = self._history.meter, self._directory
         if not placement or job.user == NOBODY:
-            return self._history.meter.release(job.id, now)
+            return meter.release(job.id, now)
         amounts = core.cluster.amounts(placement)
         held = Held(len(placement.whole) + len(placement.shares), amounts.millicores, amounts.milligpus)
-        payer = (self._directory.team_of(job.ask, job.user), job.user)
-        self._history.meter.hold(job.id, payer, held, job.start, now)
+        payer = (directory.team_of(job.ask, job.user) if directory.teams else "", job.user)
+        meter.hold(job.id, payer, held, job.start, now)
 
     async def _catch_up(self) -> None:
         async with self._catching_up:
