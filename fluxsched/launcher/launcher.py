@@ -36,7 +36,6 @@ class Launcher:
         self._client = client_for(post)
         self._loop = asyncio.new_event_loop()
         self._alive = os.pipe()
-        self._idle_since: float | None = None
 
     def run(self) -> None:
         """Until SIGTERM. Running jobs go on."""
@@ -61,41 +60,38 @@ class Launcher:
 
     def _serve(self) -> None:
         timeout, pause = 0.0, _FIRST_PAUSE
+        idle_at = leave_at = None
         while self._folder.exists() and not self._post.is_gone:
-            with suppress(FileNotFoundError):
-                (self._folder / "wanted").unlink()
-                self._idle_since, timeout = None, 0.0
             try:
                 demand = self._loop.run_until_complete(self._poll(timeout))
             except (Unreachable, ApiError) as fault:
                 if isinstance(fault, ApiError) and fault.code != Code.STORAGE:
                     raise
-                if self._idle_since is not None and self._leaves():
+                if idle_at and self._leaves(idle_at):
                     return
                 if pause == _FIRST_PAUSE:
                     _log(f"waiting for the daemon: {fault}")
                 time.sleep(pause)
-                timeout, pause = 0.0, min(2 * pause, _LONGEST_PAUSE)
+                timeout, pause, idle_at = 0.0, min(2 * pause, _LONGEST_PAUSE), None
                 continue
             for _ in range(demand.keepers):
                 self._fork_keeper()
-            timeout, pause, now = (
-                _POLL_FOR_ORPHANS if demand.orphans else _POLL,
-                _FIRST_PAUSE,
-                time.monotonic(),
-            )
-            self._idle_since = (self._idle_since or now) if demand.idle else None
-            if self._idle_since is not None and self._on_demand:
-                timeout = max(0.0, self._idle_since + _LINGER - now)
-                if not timeout and self._leaves():
+            timeout, pause = _POLL_FOR_ORPHANS if demand.orphans else _POLL, _FIRST_PAUSE
+            idle_at, now = demand.idle_at and min(demand.idle_at, time.time()), time.monotonic()
+            leave_at = (leave_at or now + _LINGER) if idle_at and self._on_demand else None
+            if idle_at and leave_at:
+                if leave_at <= now and self._leaves(idle_at):
                     return
+                timeout = max(_POLL_FOR_ORPHANS, leave_at - now)
 
-    def _leaves(self) -> bool:
-        """Whoever has new work sets `wanted` and then tries the lock, so one of the two sees the other."""
+    def _leaves(self, idle_at: float) -> bool:
+        """Whoever has new work touches `wanted` and then tries the lock, so one of the two sees the other."""
         if not self._on_demand:
             return False
         fcntl.flock(self._lock, fcntl.LOCK_UN)
-        return not ((self._folder / "wanted").exists() and try_lock(self._lock))
+        with suppress(FileNotFoundError):
+            return not ((self._folder / "wanted").stat().st_mtime >= idle_at and try_lock(self._lock))
+        return True
 
     async def _poll(self, timeout: float) -> Demand:
         demand = await self._client.call(POLL, Poll(self._post.host, timeout))

@@ -1,5 +1,4 @@
-import os
-import signal
+import shutil
 from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
@@ -46,8 +45,7 @@ class Lab:
             until(lambda: not self.client.jobs())
         self.client.close()
         self.daemon.kill()
-        if pid := self.launcher():
-            os.kill(pid, signal.SIGTERM)
+        shutil.rmtree(self.daemon.state, ignore_errors=True)  # at which a launcher leaves
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ def test_every_attempt_is_accounted_for(tmp_path):
         everything = range(prepare[0], report[-1] + 1)
 
         for number, lines in enumerate(sorted(dice.sample(range(1, 700), KILLS))):
-            until(lambda: lab.read("ledger").count("\n") >= lines, 120)  # noqa: B023
+            until(lambda: lab.read("ledger").count("\n") >= lines, 60)  # noqa: B023
             time.sleep(dice.random() / 100)
             victims = [{"daemon"}, {"launcher"}, {"daemon", "launcher"}][number % 3]
             if "launcher" in victims:

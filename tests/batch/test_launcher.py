@@ -18,6 +18,7 @@ from fluxsched.api.schema.batch_messages import UNHOLD_MANY, JobSet
 from fluxsched.client import Unreachable, make_jobspec
 from fluxsched.importers.job_environment import cpus_of_cores
 from fluxsched.launcher.keeper import client_for
+from fluxsched.runner.processes import read_process
 from tests.daemon.running import command, until
 from tests.runner.conftest import COUNTER, state_of
 
@@ -73,7 +74,8 @@ def test_failures_are_told_apart_and_each_attempt_has_a_log(lab):
 def test_a_job_outlives_its_launcher_and_the_daemon_and_its_result_is_kept(lab):
     (job,) = lab.batch(f"{UNTIL_GO}; exit 7")
     shell, keeper = pids(lab)
-    os.kill(first := lab.launcher(), signal.SIGKILL)
+    for pid in read_process(first := lab.launcher()).parent, first:
+        os.kill(pid, signal.SIGKILL)
     until(lambda: lab.launcher() not in (None, first))  # the keeper starts another
     lab.daemon.kill()
     (lab.folder / "go").touch()
@@ -160,3 +162,16 @@ def test_wait_draws_a_bar_on_a_terminal_and_logs_follows_a_retry(lab):
                 drawn += more
     os.close(master)
     assert waiting.returncode == 0 and b"3/3" in drawn
+
+
+def test_a_launcher_with_nothing_to_do_leaves_with_its_daemon_and_comes_back_for_work(lab):
+    ids = lab.batch(UNTIL_GO)
+    pids(lab)
+    first = lab.launcher()
+    until(lambda: state_of(first) == "S")  # it listens
+    (lab.folder / "go").touch()
+    lab.finish(ids)
+    lab.daemon.kill()
+    until(lambda: state_of(first) in ("gone", "Z"))
+    lab.daemon.start()
+    assert lab.finish(lab.batch("true")).succeeded == 1

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -15,6 +16,8 @@ from fluxsched.api.schema.messages import Resources
 from fluxsched.api.transport.locations import state_home
 from fluxsched.formats.errors import FluxschedError, quoted
 from fluxsched.formats.hostlist import expand_hostlist
+
+_RESTARTING = "while {}; [ $? = 137 ]; do sleep 0.1; done &"  # in the background, and again after SIGKILL
 
 
 def find_host(resources: Resources, named: str | None, remote: bool) -> str:
@@ -93,15 +96,16 @@ def try_lock(fd: int, patience: float = 0.0) -> bool:
 
 
 def summon(post: Post, patience: float = 0.0) -> None:
-    """Call it once the work is on disk. A launcher that is about to leave looks at `wanted` last of all."""
-    os.close(post.open("wanted"))
+    """Call it once the work is on disk. A launcher that is leaving looks last at the time of `wanted`."""
+    with open(post.open("wanted"), "wb") as wanted:
+        os.utime(wanted.fileno(), (time.time(),) * 2)  # the kernel's own stamp lags
     with open(post.open("lock"), "wb") as lock:
         if not try_lock(lock.fileno(), patience):
             return
         environment = {name: value for name, value in os.environ.items() if not name.startswith("FLUXSCHED_")}
+        script = _RESTARTING.format(shlex.join([*post.command, f"--on-demand={lock.fileno()}"]))
         with open(post.open("log", os.O_APPEND), "wb") as log:
             subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *post.command, f"--on-demand={lock.fileno()}"],
-                stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", env=environment,
-                pass_fds=[lock.fileno()], start_new_session=True,
+                ["/bin/sh", "-s", "fluxsched-restarter"], input=os.fsencode(script), stdout=log, stderr=log,
+                cwd="/", env=environment, pass_fds=[lock.fileno()], start_new_session=True,
             )  # fmt: skip

@@ -105,7 +105,7 @@ class Demand(Result, omit_defaults=False):
     host: str
     keepers: int  # so many more jobs hold resources, and need a keeper to take them
     orphans: list[str]  # the claims of running jobs whose keeper is not connected
-    idle: bool  # no batch job of the caller waits or runs there
+    idle_at: float | None  # now, if no batch job of the caller waits or runs there
 
 
 class Take(Params):

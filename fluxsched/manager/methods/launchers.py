@@ -103,7 +103,7 @@ class LauncherMethods(Methods):
         orphans = [
             claim for claim, job in station.claimed.items() if not self._audience.is_held(job.record.id)
         ]
-        return Demand(place[1], len(new), orphans, idle=not station.active)
+        return Demand(place[1], len(new), orphans, None if station.active else time.time())
 
     def _wake_launchers(self, place: Place) -> None:
         for launcher in self._launchers.get(place, {}).values():
@@ -175,4 +175,5 @@ class LauncherMethods(Methods):
         if job := self._station((caller.user, said.host)).claimed.get(said.claim):
             self._audience.unfollow(caller, job.record.id)
             launching.report(self._changing(), job, said, time.time())
+            self._dispatch()  # the launcher hears that it is idle before a client can stop the daemon
         return api.Done()
