@@ -1,9 +1,11 @@
 """The commands about teams and usage, and the teams' screen of `top`."""
 
 import csv
+import re
 import sys
 import time
 from collections.abc import Iterator
+from datetime import date, timedelta
 from typing import Literal
 
 import click
@@ -14,6 +16,7 @@ from fluxsched.cli.connection import Daemon, connected, parsed
 from fluxsched.cli.output import complain, json_option, plain, show, show_json, table, user_name
 from fluxsched.cli.times import parse_time
 from fluxsched.formats.duration import parse_duration
+from fluxsched.formats.errors import FormatError, quoted
 from fluxsched.formats.memory import format_memory
 
 _NO_TEAM = "(no team)"
@@ -64,11 +67,17 @@ def _figure(resource: str, amount: float | None) -> str:
 
 def _past_time(text: str) -> float:
     """A time of day alone is today's, and a length of time is so long ago."""
-    now, text = time.time(), text.strip()
-    if text.removeprefix("-")[:1].isdigit() and text[-1] in "smhdw" and text[-2:].lower() not in ("am", "pm"):
-        return now - parse_duration(text.removeprefix("-"))
-    midnight = parse_time("today", now)
-    return parse_time(text, now if text == "now" or text.startswith("+") else midnight)
+    now, word = time.time(), text.strip().lower()
+    try:
+        if re.fullmatch(r"-?[0-9.]+[smhd]", word):
+            return now - parse_duration(word.removeprefix("-"))
+        if word == "yesterday":
+            return parse_time(str(date.fromtimestamp(now) - timedelta(days=1)), now)
+        return parse_time(text, now if word == "now" or word.startswith("+") else parse_time("today", now))
+    except FormatError:
+        raise FormatError(
+            f"bad time {quoted(text)}: write it like 2027-01-05, '2027-01-05 08:00', yesterday or 30d (ago)"
+        ) from None
 
 
 @click.command()

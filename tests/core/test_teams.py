@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from fluxsched.core import NOBODY, POLICIES, Refused, team_status
+from fluxsched.core import NOBODY, POLICIES, Evict, Refused, team_status
 from fluxsched.core import events as e
 from tests.core.teams_world import (
     NOBODYS,
@@ -91,6 +91,21 @@ def test_each_borrower_is_left_its_own_quota():
     owner = world.submit("slot=4/[core;gpu]", user=ROBOTS)
     world.free(*told_to_go(world))
     assert owner.state == "running" and running_by_user(world) == {VISION: 2, SPEECH: 2, ROBOTS: 1}
+
+
+def test_a_large_job_takes_a_little_back_from_each_of_many_teams():
+    count = 40
+    teams = [team(f"t{user}", user, cores=39) for user in range(1, count + 1)]
+    world = World(machine(("0-39", "0-39")), accounts=accounts(*teams, team("large", 0, cores=count)))
+    for user in range(1, count + 1):
+        for _ in range(40):
+            world.core.apply(world.offer("slot/core", user=user, **loose()).submit, world.now)
+        while world.core.decide(world.now):  # World's own checks are too slow for so many jobs
+            pass
+        world.now += 1
+    world.core.apply(world.offer(f"slot={count}/core", user=0).submit, world.now)
+    victims = [world.jobs[each.id] for each in world.core.decide(world.now) if isinstance(each, Evict)]
+    assert sorted(job.submit.user for job in victims) == list(range(1, count + 1))
 
 
 def test_a_job_that_is_only_partly_borrowed_stays_unless_the_site_says_otherwise():

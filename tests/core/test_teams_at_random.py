@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
+from itertools import combinations
 
 import pytest
 from msgspec.structs import replace
 
 from fluxsched.core import POLICIES
 from fluxsched.core import events as e
-from tests.core.teams_world import accounts, gpu_nodes, loose, team, told_to_go
+from tests.core.teams_world import accounts, gpu_nodes, gpus, loose, team, told_to_go
 from tests.core.test_state_machine import SEEDS, drain, random_step, unlike_nodes
 from tests.core.world import World, nodes, tree
 
@@ -120,3 +121,31 @@ def test_quotas_are_kept_by_a_count_of_the_tests_own(seed):
         held, firm = by_user(running), by_user(job for job in running if not job.submit.ask.preemption)
         assert all(firm[user] <= quota for user, quota in quotas.items())
         assert all(held[user] >= quota for user, quota in quotas.items() if waiting[user])
+
+
+@pytest.mark.parametrize("seed", range(3 * SEEDS))
+def test_an_owner_takes_as_few_victims_as_a_search_of_all_sets_finds(seed):
+    rng = random.Random(seed)
+    quotas = {user: rng.randint(0, 4) for user in USERS[1:]}
+    teams = [team(f"t{user}", user, gpus=quota) for user, quota in {1: 8, **quotas}.items()]
+    world = World(gpu_nodes(3), accounts=accounts(*teams))
+    for _ in range(14):
+        job = world.submit(gpus(rng.choice([1, 1, 2, 3])), user=rng.choice(USERS[1:]), **loose())
+        world.free(*told_to_go(world))
+        world.cancel(job) if job.state == "waiting" else world.advance(10)
+    running, size, on_one_node = world.having("running"), rng.randint(1, 4), rng.random() < 0.6
+    size *= 2 - on_one_node
+
+    def will_do(victims):
+        kept = [job for job in running if job not in victims]
+        held = Counter(job.submit.user for job in kept for _ in job.ids("gpu"))
+        used = Counter(job.ranks[0] for job in kept for _ in job.ids("gpu"))
+        free = (max if on_one_node else sum)(4 - used[rank] for rank in range(3))
+        return free >= size and all(held[job.submit.user] >= quotas[job.submit.user] for job in victims)
+
+    sets = (each for count in range(len(running) + 1) for each in combinations(running, count))
+    fewest = next(filter(will_do, sets), ())
+    world.submit(gpus(size) if on_one_node else f"slot={size}/[core;gpu]", user=1)
+    victims = told_to_go(world)
+    assert len(victims) == len(fewest), (len(victims), len(fewest), size, on_one_node)
+    assert not victims or will_do(victims)

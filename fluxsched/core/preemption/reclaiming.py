@@ -28,7 +28,7 @@ from fluxsched.core.preemption.victims import Preemptible, Victim
 from fluxsched.core.resources.free_index import FreeIndex
 
 _CAREFUL_ROUNDS = 3  # after these, all that the accepted victims leave no room for is ruled out at once
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 8
 _MOST_SPARED = 32
 
 Found = tuple[list[Victim], Fit]
@@ -162,10 +162,7 @@ class Reclaiming:
     def find(self, view: FreeIndex, allowed: BitMap, barred: Placement) -> Found | None:
         """Other teams' borrowed work goes before the team's own jobs of lower priority."""
         now, holdings, team = self._state.now, self._ledger.holdings, self._payer.account.team
-        if any(
-            not each.hard and each.bars(self._demand, self._payer.firm)
-            for each in self._payer.account.on_chain
-        ):
+        if self._over_quota(self._demand):
             return None
         pool = self.allowed(each for each in self.suspects() if each.preemptible_at <= now)
         if (relief := self._relief(pool, barred)) is None:
@@ -178,19 +175,15 @@ class Reclaiming:
             if not self._is_stopped(victim):
                 view.give(victim.offer)
         others = [each for each in pool if holdings[each.job.owner].payer.account.team is not team]
-        for among in (
-            [others, pool]
-            if 0 < len(others) < len(pool) and self._candidates.may_reclaim(self._entry)
-            else [pool]
-        ):
+        others_first = 0 < len(others) < len(pool) and self._candidates.may_reclaim(self._entry)
+        for among in [others, pool] if others_first else [pool]:
             found = self._find_among(among, relief, view, allowed, barred)
             if found and self._within_bounds(found):
                 return found
             tally_of = self._freed(relief).left
             for nodes in narrowings(self._payer, self._entry.shape, allowed, view, tally_of) if found else ():
-                if (found := self._find_among(among, relief, view, nodes, barred)) and self._within_bounds(
-                    found
-                ):
+                found = self._find_among(among, relief, view, nodes, barred)
+                if found and self._within_bounds(found):
                     return found
         return None
 
@@ -202,7 +195,7 @@ class Reclaiming:
         allowed: BitMap,
         barred: Placement,
     ) -> Found | None:
-        for rounds in range(1, _MOST_ROUNDS):
+        for rounds in range(1, _MOST_ROUNDS + 1):
             if not (found := self._candidates.find(self._entry, view.copy(), allowed, barred, among)):
                 return None
             victims, claim = relief + found[0], self._claim()
@@ -212,16 +205,30 @@ class Reclaiming:
             among = [each for each in among if each.job.id not in ruled_out]
             if rounds >= _CAREFUL_ROUNDS:
                 kept = {job.id for victim in victims for job in victim.jobs}
-                kept.update(each.job.id for each in self.allowed(among, claim))
-                among = [each for each in among if each.job.id in kept]
+                rest = self.allowed((each for each in among if each.job.id not in kept), claim)
+                if rounds == _MOST_ROUNDS - 1:
+                    rest = self._all_at_once(rest, claim)
+                among = [each for each in among if each.job.id in kept] + rest
         return None
+
+    def _all_at_once(self, jobs: list[Preemptible], claim: Claim) -> list[Preemptible]:
+        """Some that could all go together, the largest first, so that no choice among them is refused."""
+        largest = sorted(jobs, key=lambda each: (-each.gpus, -each.cores, -each.job.start))
+        alone = {Victim((each.job,), each.job.placement, 0, 0): each for each in largest}
+        refused = set(self.refused(alone, claim))
+        return [each for victim, each in alone.items() if victim not in refused]
+
+    def _over_quota(self, footprint: Footprint) -> bool:
+        """No victim helps a job that cannot be preempted to more of its quota."""
+        payer = self._payer
+        return any(not each.hard and each.bars(footprint, payer.firm) for each in payer.account.on_chain)
 
     def _within_bounds(self, found: Found) -> bool:
         """With what the fit really takes, which may be more than the least."""
-        victims, payer = found[0], self._payer
+        victims = found[0]
         footprint = self._ledger.footprint(self._state.cluster.join(found[1]))
         return not (
-            any(not each.hard and each.bars(footprint, payer.firm) for each in payer.account.on_chain)
+            self._over_quota(footprint)
             or self._freed(victims).over_bound(footprint)
             or self.refused(victims, self._claim(footprint))
         )
