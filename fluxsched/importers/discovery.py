@@ -17,11 +17,8 @@ from fluxsched.formats.topology import Topology
 from fluxsched.importers.devices.registry import load_vendors
 from fluxsched.importers.gpus import Gpus
 from fluxsched.importers.host import Host
-from fluxsched.importers.job_environment import cpus_of_cores, job_environment
 from fluxsched.importers.node import Node
 from fluxsched.importers.sources import read_node
-
-__all__ = ["cpus_of_cores", "discover", "find_node", "job_environment", "resources_of"]
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
