@@ -94,9 +94,10 @@ class _Writer:
             lists: dict[str, Iterable[Any]] = {
                 "running": snapshot.running,
                 "tenures": snapshot.tenures,
+                "queued_gangs": snapshot.queued_gangs,
                 "waiting": chain(first, waiting),
             }
-            self.add((SNAPSHOT, self._now, replace(snapshot, running=[], tenures=[]), True))
+            self.add((SNAPSHOT, self._now, replace(snapshot, running=[], tenures=[], queued_gangs=[]), True))
             self.parts = _parts(self._now, lists)
         self._written, self._snapshot_size = 0, sum(map(len, self._pending))
 

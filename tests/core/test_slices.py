@@ -6,6 +6,8 @@ import pytest
 
 from fluxsched.core import POLICIES, Annotator, Core, Grant, Settings, events, explain_wait, upcoming
 from fluxsched.core.engine import core as engine
+from fluxsched.core.planning import agenda
+from tests.core.test_planning import churn
 from tests.core.test_state_machine import SEEDS, drain, random_step, random_submission, unlike_nodes
 from tests.core.world import World, machine, nodes
 
@@ -61,9 +63,9 @@ def test_jobs_start_early_even_if_mending_never_gets_through(monkeypatch):
     monkeypatch.setattr(engine, "_TURN_STEPS", 40)
     world.core.apply(events.Free(first.id), world.now)
     started = []
-    for granted in turns(world, 0.001, 20):
+    for turn, granted in enumerate(turns(world, 0.001, 20)):
         started += granted
-        world.core.apply(events.Prioritize([]), world.now)
+        world.core.apply(events.Prioritize([(81, 15 - turn % 2)]), world.now)
     assert started
 
 
@@ -103,3 +105,16 @@ def test_a_snapshot_is_of_its_moment_whenever_its_jobs_are_read(seed):
             world.tell(events.Configure(Settings(policy=rng.choice(["sjbf", "swift"]))))
     assert sorted(read, key=lambda each: each.id) == sorted(expected, key=lambda each: each.id)
     assert Core.from_snapshot(world.core.snapshot()).waiting.size == len(world.having("waiting"))
+
+
+@pytest.mark.parametrize("policy", ["easy", "fcfs", "hybrid"])
+@pytest.mark.parametrize("seed", range(4))
+def test_waking_classes_one_at_a_time_starts_the_same_jobs(monkeypatch, policy, seed):
+    def starts(many):
+        monkeypatch.setattr(agenda, "_MANY_CLASSES", many)
+        rng, world = random.Random(seed), World(unlike_nodes(), policy=policy, reservation_depth=2)
+        for _ in range(80):
+            churn(rng, world, "any")
+        return [(job.start, job.lite) for job in world.jobs.values()]
+
+    assert starts(0) == starts(10**6)

@@ -158,12 +158,13 @@ class Core:
         now, start = self.state.now, self._lifecycle.start
         while budget.steps > 0:
             if preemption.active:
-                preemption.keep()
+                preemption.pauses.check_deadlines()
+                preemption.nominations.keep()
             gangs.reconcile(budget)
             if gangs.marked:
                 break
             if preemption.active:
-                preemption.collect(start)
+                preemption.nominations.collect(start)
                 preemption.seek(budget, start, planned=False)
             if planner.run(now, budget, self._start_in_turn):
                 if preemption.active:
@@ -221,13 +222,14 @@ class Core:
             return
         if new.accounts != old.accounts and state.pending.retired:
             self._rechecks.refile_jobs(Budget(UNBOUNDED))
-        unbuilt = snapshots.take_apart(self._lifecycle)
+        rerank = queues.ordering != state.queues.ordering
+        refile = rerank or queues.filing != state.queues.filing or new.search_steps != old.search_steps
+        unbuilt = snapshots.take_apart(self._lifecycle, all_gangs=refile or new.accounts != old.accounts)
         if new.accounts != old.accounts:
             self._change_accounts(ledger)
-        rerank = queues.ordering != state.queues.ordering
         if queues.filing != state.queues.filing or queues.policies.keys() != state.queues.policies.keys():
             unbuilt.planned_starts = []
-        if rerank or queues.filing != state.queues.filing or new.search_steps != old.search_steps:
+        if refile:
             self._rechecks.refile(rerank)
         if new.search_steps != old.search_steps:
             state.shapes = Shapes(self.cluster, new.search_steps)

@@ -99,7 +99,8 @@ def check_caches(state: SchedulerState) -> None:
         if job_class.aside:
             continue
         _require(pool.usable == usable and first in pool.fronts, "a pool is stale")
-        fits = job_class.blocked and shape.only and shape.fits(timeline.view, usable)
+        asleep = job_class.blocked and pool not in state.planner.agenda.sweeps
+        fits = asleep and shape.only and shape.fits(timeline.view, usable)
         _require(not fits, f"job {first.id} fits, and nothing will wake it")
         ahead = [each for each in pools.all.values() if each.fronts and each.fronts[0] < first]
         leads = not any(each.ranks.intersect(pool.ranks) for each in ahead)

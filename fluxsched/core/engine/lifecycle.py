@@ -75,7 +75,7 @@ class Lifecycle:
         if entry.state is QUEUED:
             self.state.pending.remove(entry)
         elif entry.state is NOMINATED:
-            self.preemption.drop_nomination(entry)
+            self.preemption.nominations.drop(entry)
 
     def cancel(self, job_id: int) -> None:
         if job := self.state.jobs.waiting.get(job_id):
@@ -86,6 +86,9 @@ class Lifecycle:
     def prioritize(self, priorities: list[tuple[int, int]]) -> None:
         """Promises stand unless the job manager has put their jobs in another order."""
         state, backfill = self.state, self.state.planner.backfill
+        known = ((state.jobs.waiting.get(job) or state.jobs.running.get(job), new) for job, new in priorities)
+        if not any(job and job.priority != new for job, new in known):
+            return
         promises = sorted(backfill.promises().values(), key=lambda each: each.entry.key())
         for job_id, priority in priorities:
             if running := state.jobs.running.get(job_id):
@@ -162,7 +165,7 @@ class Lifecycle:
         if old := state.jobs.running.get(event.id):
             self._end(old)
         ranks = union(entry.ranks for entry in event.entries)
-        self.preemption.requeue(ranks)
+        self.preemption.nominations.requeue(ranks)
         for owner, gang in self.gangs.floors.open_gangs.items():
             if state.timeline.held_by(owner).touches(ranks):
                 self.gangs.floors.rebook(gang, 0, NOTHING)

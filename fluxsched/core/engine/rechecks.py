@@ -34,7 +34,7 @@ class Rechecks:
     def machine_changed(self) -> None:
         """No shape can be trusted."""
         state = self._state
-        self._lifecycle.preemption.requeue(state.cluster.ranks)
+        self._lifecycle.preemption.nominations.requeue(state.cluster.ranks)
         self.prune()
         self.stale = dict.fromkeys(state.pending.classes.values(), True)
         self._lifecycle.gangs.reshape()
@@ -64,7 +64,7 @@ class Rechecks:
 
     def _recheck(self, job_class: JobClass, resolve: bool) -> None:
         self._state.epoch += resolve
-        self._state.planner.recheck(job_class, resolve)
+        self._state.planner.agenda.recheck(job_class, resolve)
 
     def recheck_classes(self, budget: Budget) -> None:
         """Denies the jobs that can no longer ever fit. Nothing may start while any class is stale."""

@@ -78,6 +78,14 @@ class GangState(_Record):
     recovering: bool
 
 
+class QueuedGang(_Record):
+    """A gang that only waits in the queue."""
+
+    waiting: list[int]
+    members: list[int]  # of its entry
+    urgent: bool
+
+
 class Plan(_Record):
     """A planned start or a nomination. `members` are those of a gang's fit."""
 
@@ -113,6 +121,7 @@ class Snapshot(Struct):
     recalled: bool = False
     awaits_property: bool = False
     accounts: list[SavedAccount] = field(default_factory=list)
+    queued_gangs: list[QueuedGang] = field(default_factory=list)  # `gangs` has the others
 
 
 def holder_of(owner: Owner) -> int:

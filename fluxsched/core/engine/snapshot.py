@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from fluxsched.core.engine import records
 from fluxsched.core.engine.lifecycle import Lifecycle
-from fluxsched.core.engine.records import GangState, Plan, Snapshot, Waiting, holder_of, owner_of
+from fluxsched.core.engine.records import GangState, Plan, QueuedGang, Snapshot, Waiting, holder_of, owner_of
 from fluxsched.core.gangs.gang import GangEntry
 from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.job import PendingJob, RunningJob
@@ -55,19 +55,20 @@ def _plan(entry: QueueEntry, fit: Fit, time: float, victims: list[int]) -> Plan:
     return Plan(entry.id, _members(entry), fit, time, victims)
 
 
-def take_apart(lifecycle: Lifecycle) -> Unbuilt:
-    """Leaves only plain jobs in the queue. The room of nominations and floors stays held."""
+def take_apart(lifecycle: Lifecycle, all_gangs: bool = False) -> Unbuilt:
+    """Leaves only plain jobs and settled gangs in the queue. Room that is kept stays held."""
     state, gangs, nominations = lifecycle.state, lifecycle.gangs, lifecycle.preemption.nominations
     nominees = [each.entry for each in nominations.values()]
+    unsettled = [gang for gang in gangs.all.values() if all_gangs or not gangs.is_settled(gang)]
     unbuilt = Unbuilt(
         [job for job in nominees if isinstance(job, PendingJob) and not job.ask.gang]
-        + [job for gang in gangs.all.values() for job in gang.waiting.values()],
+        + [job for gang in unsettled for job in gang.waiting.values()],
         [
             GangState(
                 *gang.key, gang.deadline, gang.floor_until, holder_of(gang.floor_owner),
                 dict(gang.impossible), dict(gang.lost), gang.ending, gang.recovering,
             )
-            for gang in gangs.all.values()
+            for gang in unsettled
         ],
         [_plan(each.entry, each.fit, each.start, []) for each in state.planner.backfill.promises().values()],
         [_plan(each.entry, each.fit, each.since, each.victims) for each in nominations.values()],
@@ -79,7 +80,7 @@ def take_apart(lifecycle: Lifecycle) -> Unbuilt:
     nominations.clear()
     for entry in nominees:
         entry.move(PARKED)
-    gangs.disband()
+    gangs.disband(unsettled)
     return unbuilt
 
 
@@ -119,7 +120,7 @@ def rebuild(lifecycle: Lifecycle, unbuilt: Unbuilt) -> None:
     join = state.cluster.join
     for plan in unbuilt.nominations:
         if entry := entry_of(plan):
-            preemption.nominate(Nomination(entry, plan.fit, join(plan.fit), plan.victims, plan.start))
+            preemption.nominations.add(Nomination(entry, plan.fit, join(plan.fit), plan.victims, plan.start))
         else:
             state.timeline.rebook(Owner(NOMINATION, plan.entry), 0, NOTHING)
     state.planner.backfill.adopt(
@@ -159,6 +160,7 @@ def _paused(job: RunningJob) -> records.Paused:
 def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Waiting]]:
     """For a state that is taken apart. The waiting jobs come apart from the rest, to be read at leisure."""
     state, jobs = lifecycle.state, lifecycle.state.jobs
+    settled = lifecycle.gangs.all.values()
     snapshot = Snapshot(
         settings=state.settings,
         inventory=state.cluster.inventory(),
@@ -182,8 +184,15 @@ def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Wai
         demand=state.cluster.demand.state(),
         awaits_property=state.awaits_property,
         accounts=state.ledger.save() if state.ledger else [],
+        queued_gangs=[
+            QueuedGang(list(gang.waiting), _members(gang.entry), gang.entry.tier == URGENT)
+            for gang in settled
+            if gang.entry
+        ],
     )
-    return snapshot, map(_waiting, chain([job.own_key() for job in unbuilt.parked], state.pending.freeze()))
+    apart = [*unbuilt.parked, *(job for gang in settled for job in gang.waiting.values())]
+    queued = (_waiting(key) for key in state.pending.freeze() if isinstance(key.entry, PendingJob))
+    return snapshot, chain([_waiting(job.own_key()) for job in apart], queued)
 
 
 def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
@@ -205,6 +214,7 @@ def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
         ledger.load(snapshot.accounts)
     unbuilt = Unbuilt([], snapshot.gangs, snapshot.bookings, snapshot.claims)
     nominees = {plan.entry for plan in snapshot.claims}
+    settled = {job for gang in snapshot.queued_gangs for job in gang.waiting}
     for each in snapshot.waiting:
         ask = each.ask
         job = PendingJob(
@@ -213,7 +223,14 @@ def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
             ledger.payer_of(ask, each.user) if ledger else None, ask=ask, user=each.user,
         )  # fmt: skip
         jobs.waiting.add(job)
-        unbuilt.parked.append(job) if ask.gang or job.id in nominees else state.pending.add(job)
+        if not (ask.gang or job.id in nominees):
+            state.pending.add(job)
+        elif job.id not in settled:
+            unbuilt.parked.append(job)
+    for gang in snapshot.queued_gangs:
+        lifecycle.gangs.settle(
+            list(filter(None, map(jobs.waiting.get, gang.waiting))), gang.members, gang.urgent
+        )
     return unbuilt
 
 
@@ -245,7 +262,9 @@ def _load_running(lifecycle: Lifecycle, snapshot: Snapshot) -> None:
             leaving.note,
         )
         jobs.file(job)
-    state.loans.update({job_id: dict(loans) for job_id, loans in snapshot.borrowed.items()})
+    for borrower, loans in snapshot.borrowed.items():
+        for lender, loan in loans.items():
+            state.loans.lend(lender, borrower, loan)
     for tenure in snapshot.tenures:
         units = UnitCount(tenure.unit, tenure.units or 0)
         if tenure.units is None and tenure.holder >= 0:

@@ -29,6 +29,7 @@ class Floors:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self.open_gangs: dict[Owner, Gang] = {}
+        self.short: dict[Owner, Gang] = {}  # those that have a waiting member, or less room than they should
 
     def kept(self, gang: Gang) -> Placement:
         return NOTHING if gang.floor_until is None else self._state.timeline.held_by(gang.floor_owner)
@@ -68,6 +69,7 @@ class Floors:
     def close(self, gang: Gang) -> None:
         if gang.floor_until is not None:
             del self.open_gangs[gang.floor_owner]
+            self.short.pop(gang.floor_owner, None)
             gang.floor_until = None
             self.discard(gang.key, gang.floor_owner)
 
@@ -132,6 +134,10 @@ class Floors:
         kept = self.kept(gang)
         if (found := self._find(kept, allowed, refill)) and found != kept:
             self.rebook(gang, end, found)
+        if gang.single or not found:
+            self.short[gang.floor_owner] = gang
+        else:
+            self.short.pop(gang.floor_owner, None)
 
 
 def _could_be_part(own: Amounts, wanted: Amounts) -> bool:

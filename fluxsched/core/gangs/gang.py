@@ -69,6 +69,12 @@ class Gang:
         if self._terms:
             self.terms = self._by_strictness[-1]
 
+    def forget_history(self) -> None:
+        """For one with only parked members: be as a gang that they have just joined."""
+        self.timer, self.parked = inf, {}
+        for job in self.waiting.values():
+            self.add_waiting(job)
+
     def add_waiting(self, job: PendingJob) -> None:
         self.waiting[job.id] = self.parked.setdefault(job.ask.role, {})[job.id] = job
 

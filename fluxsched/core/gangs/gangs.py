@@ -26,7 +26,7 @@ from fluxsched.core.model.allocation import FOREVER, JOB
 from fluxsched.core.model.changes import Change, Delayed, NodesChanged, Released
 from fluxsched.core.model.job_state import PARKED, QUEUED
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.pending.queue_entry import FIRST_OF_ALL, HURRIED, QueueEntry
+from fluxsched.core.pending.queue_entry import FIRST_OF_ALL, HURRIED, NORMAL, URGENT, QueueEntry
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.errors import quoted
 
@@ -47,17 +47,35 @@ class Gangs:
 
     def on_change(self, change: Change) -> None:
         """There may be room now for the members that a floor is kept for."""
-        if self.floors.open_gangs and (type(change) is not Released or change.allocation.owner.kind is JOB):
+        if type(change) is not Released:
             for gang in self.floors.open_gangs.values():
                 self.mark(gang)
+        elif self.floors.short and change.allocation.owner.kind is JOB:
+            for gang in self.floors.short.values():
+                self.mark(gang)
 
-    def disband(self) -> None:
-        """Forget all gangs, with their members left parked and their floors' room still held."""
-        for gang in self.all.values():
+    def is_settled(self, gang: Gang) -> bool:
+        """Whether it only waits in the queue."""
+        queued = gang.entry is not None and gang.entry.state is QUEUED
+        return queued and not (gang.running or gang.impossible or gang.key in self.marked)
+
+    def disband(self, gangs: Iterable[Gang]) -> None:
+        """Forget these, which are at least all that are not settled. Their floors' room stays held."""
+        for gang in gangs:
             self._regroup(gang)
             self._park(gang)
-        for known in self.all, self.marked, self._timers, self.floors.open_gangs:
+            del self.all[gang.key]
+        for gang in self.all.values():
+            gang.forget_history()
+        for known in self.marked, self._timers, self.floors.open_gangs, self.floors.short:
             known.clear()
+
+    def settle(self, waiting: list[PendingJob], members: list[int], urgent: bool) -> None:
+        """Make a settled gang again, with the entry that it had."""
+        for job in waiting:
+            self.join(job)
+        _, gang = self.marked.popitem()
+        self._queue(gang, [gang.waiting[job] for job in members], urgent)
 
     @property
     def wake_at(self) -> float:
@@ -199,7 +217,7 @@ class Gangs:
             if gang.entry and gang.entry.terms != gang.terms:
                 self._regroup(gang)
             if not gang.entry:
-                self._queue(gang)
+                self._queue(gang, sorted(gang.waiting.values(), key=PendingJob.own_key))
             return
         self._regroup(gang)
         if gang.impossible and not state.cluster.growing:
@@ -219,11 +237,11 @@ class Gangs:
         else:
             self._set_timer(gang.deadline, gang)
 
-    def _queue(self, gang: Gang) -> None:
+    def _queue(self, gang: Gang, in_order: list[PendingJob], urgent: bool = False) -> None:
         state, terms = self._state, gang.terms
         taken: Counter[tuple[str, JobShape]] = Counter()
         members = []
-        for job in sorted(gang.waiting.values(), key=PendingJob.own_key):
+        for job in in_order:
             job.shape = shape = state.shape(job.ask, job.user)
             if not shape.refusal and taken[job.ask.role, shape] < terms.min:  # more could never be needed
                 taken[job.ask.role, shape] += 1
@@ -248,7 +266,8 @@ class Gangs:
             duration,
             gang_shape,
             preempts=all(job.preempts for job in jobs),
-            rank=max(job.rank for job in jobs),
+            tier=URGENT if urgent else NORMAL,
+            rank=0.0 if urgent else max(job.rank for job in jobs),
             overdue_at=min(job.overdue_at for job in jobs),
             payer=payer,
             gang=gang.key,

@@ -133,17 +133,18 @@ class Holdings:
     def shrink_to(self, job: RunningJob, kept: Placement) -> None:
         """Take back all but `kept`. Borrowed cores return to the lender; lent ones stay with the borrower."""
         state = self._state
-        borrowers = state.loans.borrowers(job.id)
+        borrowers, lenders = state.loans.borrowers(job.id), list(state.loans.get(job.id, ()))
         job.placement = kept
         state.loans.end_beyond(job.id, kept.ranks)
         for each in job, *map(state.jobs.running.__getitem__, borrowers):
             self.rebook(each)
         self._count(job)
-        state.changes.announce(Moved(job.id))
+        for moved in job.id, *lenders:
+            state.changes.announce(Moved(moved))
 
     def end(self, job: RunningJob) -> None:
         state = self._state
-        if (state.loans and (job.id in state.loans or state.loans.borrowers(job.id))) or not job.placement:
+        if job.id in state.loans or job.id in state.loans.lenders or not job.placement:
             self.shrink_to(job, NOTHING)
         else:
             state.timeline.release(job.owner)

@@ -12,12 +12,19 @@ class Loans(dict[int, dict[int, Placement]]):
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self.lenders: dict[int, set[int]] = {}  # each with its borrowers
+
+    def lend(self, lender: int, borrower: int, loan: Placement) -> None:
+        self.setdefault(borrower, {})[lender] = loan
+        self.lenders.setdefault(lender, set()).add(borrower)
 
     def lent(self, lender: int) -> Placement:
-        return self._cluster.join(loans.get(lender, NOTHING) for loans in self.values())
+        if lender not in self.lenders:
+            return NOTHING
+        return self._cluster.join(self[borrower][lender] for borrower in self.borrowers(lender))
 
     def borrowers(self, lender: int) -> list[int]:
-        return [borrower for borrower, loans in self.items() if lender in loans]
+        return sorted(self.lenders.get(lender, ()))
 
     def own(self, job: RunningJob) -> Placement:
         """What a job has from the free index."""
@@ -31,16 +38,22 @@ class Loans(dict[int, dict[int, Placement]]):
         cluster = self._cluster
         for lender, offer in offers.items():
             if loan := cluster.common(wanted, offer):
-                self.setdefault(borrower, {})[lender] = loan
+                self.lend(lender, borrower, loan)
                 offers[lender], wanted = cluster.minus(offer, loan), cluster.minus(wanted, loan)
         return wanted
 
     def end_beyond(self, job: int, ranks: BitMap) -> None:
         """End a job's loans, either way, on all nodes but these."""
-        for borrower, loans in list(self.items()):
-            for lender in [lender for lender in loans if job in (borrower, lender)]:
-                loans[lender] = loans[lender].on(ranks)
-                if not loans[lender]:
-                    del loans[lender]
-            if not loans:
+        pairs = [(lender, job) for lender in self.get(job, ())] + [
+            (job, each) for each in self.borrowers(job)
+        ]
+        for lender, borrower in pairs:
+            if loan := self[borrower][lender].on(ranks):
+                self[borrower][lender] = loan
+                continue
+            del self[borrower][lender]
+            self.lenders[lender].remove(borrower)
+            if not self[borrower]:
                 del self[borrower]
+            if not self.lenders[lender]:
+                del self.lenders[lender]

@@ -261,7 +261,8 @@ class HeadReservations(Backfill):
             return time
         while True:
             barred = calendar.ends and shape.may_fit(view, pool.usable)
-            time = min(projection.next_end(), calendar.next_end(time) if barred else inf)
+            gain = calendar.next_gain(time, time + head.duration, shape.reserved_for) if barred else inf
+            time = min(projection.next_end(), gain)
             if time == inf or fits(time):
                 return time
             if not calendar.ends:

@@ -184,11 +184,15 @@ class Candidates:
             loans = cluster.join(loan for loans in state.loans.values() for loan in loans.values())
             barred = cluster.cover(barred, loans)
         for job in (self._jobs.leaving | self._jobs.ending).values():
+            if job.placement.only_whole_nodes and job.placement.whole <= barred.whole:
+                continue
             if job.state is not HIBERNATING or self.may_preempt(entry, job):  # or else it comes back
                 trial.evict(self.victim((job,), False, barred))
         lending = []
         for job in self._jobs.stopped.values() if may_borrow else ():
             lends = job.by_hand or self.may_preempt(entry, job)
+            if job.id in state.loans.lenders and state.loans.lent(job.id).whole == job.placement.ranks:
+                continue  # it has nothing left
             if lends and job.state is not RESUMING and job.id not in state.loans:
                 lending.append(self.victim((job,), True, barred))
                 trial.evict(lending[-1])
@@ -258,10 +262,14 @@ class Candidates:
 
     def _trimmed(self, victims: list[Victim], barred: Placement) -> list[Victim]:
         """`preemptible` offers whole placements, which is right unless something is lent or promised."""
-        if not barred and not self._state.loans:
+        loans, ranks = self._state.loans, self._state.cluster.reach(barred)
+        if not barred and not loans:
             return victims
         return [
-            each if each.lends else self.victim(each.jobs, False, barred, each.firm, each.lost)
+            self.victim(each.jobs, False, barred, each.firm, each.lost)
+            if not each.lends
+            and (each.offer.touches(ranks) or any(job.id in loans.lenders for job in each.jobs))
+            else each
             for each in victims
         ]
 

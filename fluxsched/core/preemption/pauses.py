@@ -160,7 +160,6 @@ class Pauses:
 
     def resume(self, wanted: Placement) -> None:
         """Continue each job whose cores are all back and not `wanted` by a nomination; a gang together."""
-        lenders = {lender for loans in self._loans.values() for lender in loans}
         parties: dict[object, list[RunningJob]] = {}
         for job in self._jobs.stopped.values():
             if job.state is not RESUMING and not job.by_hand:
@@ -169,7 +168,7 @@ class Pauses:
             if self._state.ledger and not accounting.may_resume(self._state.ledger, party):
                 continue
             if not any(
-                job.id in lenders
+                job.id in self._loans.lenders
                 or any(map(self._may_still_run, self._loans.get(job.id, ())))
                 or (wanted and self._state.cluster.common(self.lendable(job), wanted))
                 or self._window_on(job)

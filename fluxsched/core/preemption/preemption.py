@@ -1,37 +1,29 @@
-"""Looks for entries that could start by preempting, nominates them, and starts each once its room is free."""
+"""Looks for entries that could start by preempting, and tells their victims to give way."""
 
-from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from math import inf, nextafter
 
-from pyroaring import BitMap
-
 from fluxsched.core.accounts.reclaim import nearest_quotas
 from fluxsched.core.gangs.gangs import Gangs
-from fluxsched.core.jobs import accounting
 from fluxsched.core.jobs.holdings import Holdings
-from fluxsched.core.jobs.job import PendingJob, RunningJob
+from fluxsched.core.jobs.job import RunningJob
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.model.changes import Change, Delayed, Held, Moved, NodesChanged, Released, Retimed
-from fluxsched.core.model.job_state import LEAVING, NOMINATED, PARKED, PAUSED, PAUSING
-from fluxsched.core.model.placement import NOTHING, Placement
+from fluxsched.core.model.job_state import LEAVING
 from fluxsched.core.pending.job_class import JobClass, NodePool
 from fluxsched.core.pending.pending_jobs import Joined, Left
 from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 from fluxsched.core.pending.shared_class import SharedClass
 from fluxsched.core.preemption.candidates import Candidates
-from fluxsched.core.preemption.nomination import Nomination
+from fluxsched.core.preemption.nomination import Nomination, Nominations, Start
 from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.core.preemption.preemption_plan import PreemptionPlan
 from fluxsched.core.preemption.reclaiming import Reclaiming
 from fluxsched.core.preemption.victims import Victim
-from fluxsched.core.resources.cluster import union
 from fluxsched.core.timeline.timeline import PlannedStart
 from fluxsched.core.timeline.witness import hidden
-
-Start = Callable[[QueueEntry, Fit, bool, dict[int, Placement] | None], None]
 
 
 class Preemption:
@@ -39,7 +31,7 @@ class Preemption:
         self._state, self._jobs, self._gangs = state, state.jobs, gangs
         self.pauses = Pauses(state, holdings, self._not_paused)
         self.candidates = Candidates(state, holdings, gangs, self.pauses)
-        self.nominations: dict[int, Nomination] = {}
+        self.nominations = Nominations(state, self.pauses)
         self.plan = PreemptionPlan(state, holdings, gangs, self.candidates, self.nominations)
         self._ripening: list[tuple[float, int]] = []  # a heap of the jobs that are not yet preemptible
         self._listening = False
@@ -127,105 +119,6 @@ class Preemption:
             gang.ending = all(each.state in LEAVING for each in gang.running.values())
             self._gangs.mark(gang)
 
-    def nominate(self, nomination: Nomination) -> None:
-        self._state.pending.remove(nomination.entry)
-        nomination.entry.move(NOMINATED)
-        self.nominations[nomination.entry.id] = nomination
-        if payer := nomination.entry.payer:
-            accounting.keep(payer.ledger, nomination.owner, payer, nomination.target, self._state.now)
-
-    def drop_nomination(self, entry: QueueEntry) -> None:
-        entry.move(PARKED)
-        owner = self.nominations.pop(entry.id).owner
-        self._state.timeline.rebook(owner, 0, NOTHING)
-        if entry.payer:
-            entry.payer.ledger.release(owner, self._state.now)
-        self._state.changes.announce(Moved(entry.id))
-
-    def _missing(self, nomination: Nomination) -> Placement:
-        return self._state.cluster.minus(nomination.target, self._state.timeline.held_by(nomination.owner))
-
-    def _wanted(self) -> Placement:
-        return self._state.cluster.join(map(self._missing, self.nominations.values()))
-
-    def keep(self) -> None:
-        """Keep what has come free for its nominee, before anybody else can take it."""
-        self.pauses.check_deadlines()
-        for nomination in self.nominations.values():
-            self._keep(nomination)
-
-    def _keep(self, nomination: Nomination) -> None:
-        state, owner = self._state, nomination.owner
-        if freed := state.timeline.view.available(self._missing(nomination)):
-            kept = state.cluster.join([state.timeline.held_by(owner), freed])
-            state.timeline.rebook(owner, state.now + nomination.entry.duration, kept)
-
-    def collect(self, start: Start) -> None:
-        """Start the nominees that have all of their room."""
-        for nomination in list(self.nominations.values()):
-            self._collect(nomination, start)
-
-    def _collect(self, nomination: Nomination, start: Start) -> None:
-        state, cluster, entry = self._state, self._state.cluster, nomination.entry
-        allowed = state.allowed_now(entry)
-        if not nomination.target.ranks <= allowed:
-            self._requeue(entry)
-            return
-        self._keep(nomination)
-        if state.ledger and (over := accounting.over_bounds(state.ledger, nomination.owner)):
-            if not accounting.is_relieved(state.ledger, over, self._giving_way()):
-                self._requeue(entry)
-            return
-        missing = self._missing(nomination)
-        lent = {}
-        for job in self._jobs.stopped.values():
-            if job.state is PAUSED and (loan := cluster.common(missing, self.pauses.lendable(job))):
-                lent[job.id] = loan
-                missing = cluster.minus(missing, loan)
-        fit: Fit | None = nomination.fit
-        if missing:
-            fit, lent = self._elsewhere(nomination, allowed), {}
-        if fit:
-            self.drop_nomination(entry)
-            start(entry, fit, False, lent)
-            state.changes.announce(Delayed())
-        elif not self._is_coming(missing):
-            self._requeue(entry)
-
-    def _is_coming(self, missing: Placement) -> bool:
-        """Whether a job that is still giving way has some of what is missing."""
-        ranks = self._state.cluster.reach(missing)
-        return any(job.placement.touches(ranks) for job in self._giving_way())
-
-    def _giving_way(self) -> list[RunningJob]:
-        jobs = self._jobs
-        pausing = [job for job in jobs.stopped.values() if job.state is PAUSING]
-        return [*jobs.leaving.values(), *jobs.ending.values(), *pausing]
-
-    def requeue(self, ranks: BitMap) -> None:
-        """These nodes have changed. Their nominees search again, counting the victims already going."""
-        for nomination in list(self.nominations.values()):
-            if nomination.target.touches(ranks):
-                self._requeue(nomination.entry)
-
-    def _requeue(self, entry: QueueEntry) -> None:
-        self.drop_nomination(entry)
-        if isinstance(entry, PendingJob) and not entry.ask.gang:
-            self._state.refresh(entry)
-        self._state.pending.add(entry)
-
-    def _elsewhere(self, nomination: Nomination, allowed: BitMap) -> Fit | None:
-        """Room that has come free by itself, if no job ahead could want it."""
-        state, entry = self._state, nomination.entry
-        view, kept = state.timeline.view, state.timeline.held_by(nomination.owner)
-        contested = union(pool.ranks for pool in state.pending.pools.ahead(entry.key(), allowed))
-        view.give(kept)
-        fit = entry.shape.attempt(view, allowed - contested)
-        view.take(kept)
-        if fit and state.ledger and not accounting.is_alike(state.ledger, nomination.owner, fit):
-            return None
-        return fit
-
     def seek(self, budget: Budget, start: Start, planned: bool) -> None:
         """Look for victims for each entry that might have some, in queue order.
 
@@ -260,7 +153,9 @@ class Preemption:
                 elif not self.candidates.could_make_room(entry, job_class.pool.usable):
                     budget.steps -= 1
                 else:
-                    budget.steps -= 9 + len(self.candidates.all) // 4
+                    budget.steps -= (
+                        9 + len(self.candidates.all) // 4 + len(self.nominations) + len(self._jobs.stopped)
+                    )
                     protected, found = self._search(entry, job_class.pool, state.settings.overdue_grace)
                     if protected is None and not planned and not state.planner.backfill.idle():
                         return
@@ -334,7 +229,7 @@ class Preemption:
             timeline.view, timeline.allowed(entry, pool.usable, self._state.now, lag), protected
         ) as allowed:
             view = timeline.view.copy()
-        barred = self._wanted()
+        barred = self.nominations.wanted()
         for planned in protected:
             barred = cluster.cover(barred, planned.witness.without_whole_nodes())
         if entry.payer:
@@ -366,8 +261,8 @@ class Preemption:
         nomination = Nomination(
             entry, fit, target, list(dict.fromkeys(job.id for job, _ in going)), state.now
         )
-        self.nominate(nomination)
-        self._collect(nomination, start)
+        self.nominations.add(nomination)
+        self.nominations.collect_one(nomination, start)
 
     def _note(self, entry: QueueEntry, victim: RunningJob) -> str:
         held = entry.payer and entry.payer.ledger.holdings.get(victim.owner)
@@ -383,4 +278,4 @@ class Preemption:
 
     def resume(self) -> None:
         if self._jobs.stopped and not self._seeking:
-            self.pauses.resume(self._wanted())
+            self.pauses.resume(self.nominations.wanted())

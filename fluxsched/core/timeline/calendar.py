@@ -70,8 +70,13 @@ class Calendar:
             del self._ends_on[alike]
         self.first_start = self._starts[0] if self._starts else inf
 
-    def next_end(self, now: float) -> float:
-        return _next(self.ends, now)
+    def next_gain(self, start: float, end: float, user: int | None) -> float:
+        """No window that starts before this, and is as long, is allowed any node that this one is not."""
+        if self._starts and end > self._starts[-1]:
+            lasts = [ends[-1] for (_, users), ends in self._ends_on.items() if user not in users]
+            return min([last for last in lasts if last > start], default=inf)
+        alike = {FrozenBitMap(each.ranks): each.end for each in self.barring(start, end, user)}
+        return min(alike.values(), default=inf)
 
     def next_change(self, now: float) -> float:
         """When a job could next be allowed more."""
