@@ -21,7 +21,7 @@ from fluxsched.core.preemption.nomination import Nomination, Nominations, Start
 from fluxsched.core.preemption.pauses import Pauses
 from fluxsched.core.preemption.preemption_plan import PreemptionPlan
 from fluxsched.core.preemption.reclaiming import Reclaiming
-from fluxsched.core.preemption.victims import Victim
+from fluxsched.core.preemption.victims import SEARCH_STEPS, Victim
 from fluxsched.core.timeline.timeline import PlannedStart
 from fluxsched.core.timeline.witness import hidden
 
@@ -156,6 +156,7 @@ class Preemption:
                     budget.steps -= (
                         9 + len(self.candidates.all) // 4 + len(self.nominations) + len(self._jobs.stopped)
                     )
+                    budget.steps -= 0 if entry.shape.only else SEARCH_STEPS * len(self.candidates.all) // 8
                     protected, found = self._search(entry, job_class.pool, state.settings.overdue_grace)
                     if protected is None and not planned and not state.planner.backfill.idle():
                         return

@@ -22,6 +22,7 @@ from fluxsched.core.model.placement import Placement
 from fluxsched.core.resources.free_index import FreeIndex
 
 _COUNTLESS = 2**60
+SEARCH_STEPS = 60  # what one try costs for a shape of several needs, which has to be placed in full
 
 
 class Preemptible(Struct, gc=False):
@@ -119,7 +120,7 @@ def choose(trial: Trial, candidates: list[Victim], steps: int) -> list[Victim] |
     ):
         _restore(trial, other)
         best = min(best, other, key=cost_of)
-    best = _improve(trial, candidates, best, steps // 4)
+    best = _improve(trial, candidates, best, steps // (4 if trial.shape.only else SEARCH_STEPS))
     for victim in best:
         trial.evict(victim)
     return prune(trial, best)

@@ -39,12 +39,8 @@ Verdict = Starts | KeptBack | NoRoom
 def hidden(view: FreeIndex, allowed: BitMap, planned_starts: Sequence[PlannedStart]) -> Iterator[BitMap]:
     """Take the witnesses out of a view for a while. Gives the nodes that are still allowed."""
     allowed = allowed - union(each.witness.whole for each in planned_starts)
-    taken = [view.hide(each.witness, allowed) for each in planned_starts if not each.witness.only_whole_nodes]
-    try:
+    with view.hiding([each.witness for each in planned_starts], allowed):
         yield allowed
-    finally:
-        for placement in filter(None, taken):
-            view.give(placement)
 
 
 def thrifty(shape: Shape, view: FreeIndex, allowed: BitMap, idle_now: BitMap) -> Fit | None:
@@ -52,11 +48,11 @@ def thrifty(shape: Shape, view: FreeIndex, allowed: BitMap, idle_now: BitMap) ->
     idle_now = idle_now & allowed
     if fit := shape.attempt(view, allowed - idle_now):
         return fit
-    if not shape.attempt(view, allowed):
+    if not shape.fits(view, allowed):
         return None
 
     def too_many(count: int) -> bool:
-        return not shape.attempt(view, allowed - first(idle_now, count))
+        return not shape.fits(view, allowed - first(idle_now, count))
 
     spare = bisect_left(range(len(idle_now)), True, lo=1, key=too_many) - 1
     return shape.attempt(view, allowed - first(idle_now, spare)) or shape.attempt(view, allowed)
@@ -80,7 +76,7 @@ def fit_now(
         for nodes in [allowed] if user is None else [allowed & calendar.own(now, end, user), allowed]:
             if fit := shape.attempt(view, nodes):
                 return Starts(shape.grow(fit, view, nodes) if grow else fit)
-    if not shape.attempt(view, pool.usable):
+    if not shape.fits(view, pool.usable):
         return NO_ROOM
     return KeptBack(max(now, calendar.last_start(now, end, user), *(each.start for each in avoid)) - now)
 
