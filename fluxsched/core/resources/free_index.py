@@ -8,7 +8,7 @@ from pyroaring import BitMap
 
 from fluxsched.core.model.amounts import Amounts, StockUse
 from fluxsched.core.model.parts import Unit, Wanted
-from fluxsched.core.model.placement import NO_RANKS, NO_SHARE, NOTHING, NodeShare, Placement, Pooled, PoolKey
+from fluxsched.core.model.placement import NO_RANKS, NO_SHARE, NodeShare, Placement, Pooled, PoolKey
 from fluxsched.core.resources.arithmetic import add, common, covers, subtract, without
 from fluxsched.core.resources.cluster import Cluster
 from fluxsched.core.resources.drains import NO_DRAINS, Drains
@@ -185,14 +185,6 @@ class FreeIndex:
             min(amount, sizes.get(key, 0)) for key, amount in self.held_pooled.items() if key[1] == name
         )
         return self.cluster.pools.totals.get(name, 0) - held
-
-    def hide(self, witness: Placement, allowed: BitMap) -> Placement:
-        """Take what is free of a witness, but for its whole nodes. Returns what to give back."""
-        shares = {rank: share for rank, share in witness.shares.items() if rank in allowed}
-        if not shares and not witness.pooled:
-            return NOTHING
-        self.take(taken := self.available(Placement(NO_RANKS, shares, 0, witness.pooled)))
-        return taken
 
     @contextmanager
     def hiding(self, witnesses: Iterable[Placement], allowed: BitMap) -> Iterator[None]:
