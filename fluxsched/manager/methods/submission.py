@@ -4,8 +4,9 @@ import asyncio
 import math
 import posixpath
 import time
-from collections.abc import Coroutine, Sequence
-from typing import Any
+from collections.abc import Coroutine, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
@@ -33,6 +34,7 @@ MAX_PROGRAM = 4 * 2**20
 _DRAFTS_A_TURN = 100
 _MOST_REMEMBERED = 10_000
 
+T = TypeVar("T", bound=Hashable)
 Wish = api.Submit | api.SubmitMany | Batch
 
 
@@ -192,11 +194,23 @@ class SubmissionMethods(Methods):
         asked.command = shown_command([_readable(program, word) for word in program.command])
         log = _readable(program, posixpath.join(program.cwd, program.log))
         asked.terms = replace(asked.terms, host=host, log=log, retries=wish.retries, duration=draft.duration)
+        asked.command, asked.terms = _shared(asked.command), _shared(asked.terms)
+        if len(draft.jobspec) <= SMALL_JOBSPEC:
+            draft.jobspec = _shared_jobspec(bytes(draft.jobspec))
         if indices:
             first = submit_array(self._changing(), draft, indices, wish.max_running, asked).first
         else:
             first = submit_jobs(self._changing(), [draft], asked)[0].record.id
         return range(first, first + count)
+
+
+def _shared(value: T) -> T:
+    """An equal one, of those seen lately: a script that calls `batch` in a loop repeats itself."""
+    return cast(T, _first_seen(value))
+
+
+_first_seen = lru_cache(maxsize=256, typed=True)(lambda value: value)
+_shared_jobspec = lru_cache(maxsize=256)(Raw)
 
 
 def _kind(draft: Draft, user: int) -> object:
