@@ -53,7 +53,6 @@ _COMMANDS = {
     for modules in _USES.values()
     for module, commands in modules.items()
     for command in commands
-    if os.path.exists(f"{os.path.dirname(__file__)}/{module}.py")
 }
 
 

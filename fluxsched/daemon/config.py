@@ -236,6 +236,7 @@ def _prepare(value: Any, wanted: inspect.Type, key: str) -> Any:
         words = [str(word) for word in wanted.values]
         close = difflib.get_close_matches(str(value).lower(), words, 1)
         hint = f"did you mean {close[0]}? It" if close else "it"
+        hint = "leave out the quotes. It" if close == [value] else hint
         raise FormatError(f"{key} cannot be {quoted(value)}: {hint} takes {', '.join(words)}")
     if isinstance(wanted, inspect.FloatType) and isinstance(value, str):
         try:

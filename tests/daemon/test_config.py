@@ -71,6 +71,7 @@ def test_an_absurd_time_is_bounded_with_a_warning(tmp_path, key, written, taken)
         ("[queues.a]\nnodes = 'n[0-'", r"queues\.a: .*n\[0-"),
         ("scheduler.default_queue = 'b'\n[queues.a]", "default_queue: there is no .* 'b'"),
         ("[scheduler.queues.a]", r"did you mean queues\?"),
+        ("version = '1'", "leave out the quotes"),
         ("[log", r"c\.toml: "),
         ("[log]\nlevel\u00a0= 'info'", "line 2 has a no-break space"),
         ("[log]\nlevel = 'info\u200b'", r"U\+200B"),

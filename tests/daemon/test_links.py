@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from fluxsched.core import Core, Settings
 from fluxsched.daemon.links.flux_link import connect_flux
@@ -249,6 +250,26 @@ async def test_an_internal_fault_ends_the_daemon_and_names_the_journal(peer, ser
     peer.submit(nodes(1))
     with pytest.raises(CoreFailed, match=r"ZeroDivisionError.*journal"):
         await task
+
+
+async def test_a_stored_job_that_makes_the_core_fail_is_denied_on_a_new_link(peer, serve, monkeypatch):
+    def decide(core, now, real=Core.decide):
+        return 1 / 0 if core.job(unlucky.id) else real(core, now)
+
+    serve()
+    running, unlucky, other = (
+        await peer.run(nodes(4)),
+        await peer.waiting(nodes(4)),
+        await peer.waiting(nodes(4)),
+    )
+    await peer.close()
+    monkeypatch.setattr(Core, "decide", decide)
+    with capture_logs() as logs:
+        await peer.listen()
+        await peer.until(lambda: unlucky.verdict == DENY)
+    assert [entry["job"] for entry in logs if "a stored job" in entry["event"]] == [unlucky.id]
+    peer.free(running)
+    await peer.until(lambda: other.verdict == GRANT)
 
 
 @broker_only

@@ -89,7 +89,12 @@ class Queries:
 
     def _why(self):
         jobs = list(self.scheduler.exchange.open) + list(self.scheduler.exchange.holding)
-        yield from self._call(wire.WHY, wire.AnyJob(self.world.chance.choice(jobs or [0])))
+        job = self.world.chance.choice(jobs or [0])
+        if self.world.chance.random() < 0.2:  # it leaves while it is being explained
+            self.world.after(
+                self.world.chance.uniform(0, 10) * self.world.lag(), self.world.clients.cancel, [job]
+            )
+        yield from self._call(wire.WHY, wire.AnyJob(job))
 
     def _plan(self):
         plan = yield from self._call(wire.PLAN, wire.PlanWish(1000))

@@ -72,7 +72,7 @@ def test_it_notices_sliced_work_that_never_ends_on_a_deep_queue(monkeypatch):
 
 
 def test_a_seed_gives_the_same_run_again():
-    assert simulate(3) == simulate(3)
+    assert simulate(1) == simulate(1)
 
 
 @pytest.mark.parametrize(

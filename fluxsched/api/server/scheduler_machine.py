@@ -56,7 +56,7 @@ def status(core: Core) -> wire.Status:
         busy=format_idset(cluster.present - view.idle),
         partial=format_idset(cluster.present & view.open),
         held_in_shares=wire.Shares(exactly.millicores / 1000, exactly.milligpus / 1000),
-        counts={name: wire.Count(*use) for name, use in sorted(view.stocks().items())},
+        counts={name: wire.Count(*use) for name, use in sorted(view.stocks().items()) if any(use)},
         drained_gpus=len(drained),
     )
 

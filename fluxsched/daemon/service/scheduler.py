@@ -185,6 +185,7 @@ class SchedulerService:
                 except CoreFailed:
                     if not await self._blame_stored_jobs():
                         raise
+                    has_talked = True  # so that it waits for the job manager to notice the lost link
                 except (LinkLost, Taken, ShutDown) as fault:
                     conversation, self.conversation = self.conversation, None
                     has_talked = has_talked or (conversation is not None and not isinstance(fault, Taken))
