@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 
 from fluxsched.core.accounts.account import Account
+from fluxsched.core.accounts.directory import NOBODY
 from fluxsched.core.accounts.footprint import Footprint
 from fluxsched.core.accounts.gauge import Bound, Gauge, Tally
 from fluxsched.core.accounts.ledger import Holding
@@ -93,7 +94,7 @@ class Claim:
         """For jobs that go together, and are not counted yet."""
         team = holdings[0].payer.account.team
         lower = priority <= self._highest
-        if team is self.account.team:
+        if team is self.account.team or holdings[0].payer.account.key[2] == NOBODY:
             return lower
         right, side = self._against(team)
         if right is Right.BORROWER or not (lower or right is Right.OWNER):
