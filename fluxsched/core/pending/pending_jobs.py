@@ -133,6 +133,13 @@ class PendingJobs:
         self.retired = {shape: each for shape, each in self.classes.items() if each.size}
         self.classes, self.shared = {}, SharedOrder(ledger) if ledger else None
 
+    def close(self) -> None:
+        """For a copy that is done with: break its cycles, which would wait for the garbage collector."""
+        for pool in self.pools.all.values():
+            pool.by_size.clear()
+        if self.shared:
+            self.shared.close()
+
     def first_overdue(self) -> QueueEntry:
         return self._aging[0][2]
 

@@ -134,8 +134,7 @@ def _further_members(core: Core, entries: list[QueueEntry]) -> dict[int, list[Qu
 class Fork(Planner):
     def close(self) -> None:
         super().close()
-        if self.pending.shared:
-            self.pending.shared.close()
+        self.pending.close()
 
 
 def fork(plan: PlanInput, more: Iterable[QueueEntry] = (), promise_all: bool = False) -> Slices[Planner]:
@@ -146,8 +145,7 @@ def fork(plan: PlanInput, more: Iterable[QueueEntry] = (), promise_all: bool = F
     try:
         planned_starts = yield from _fill(pending, plan, more)
     except GeneratorExit:
-        if pending.shared:
-            pending.shared.close()
+        pending.close()
         raise
     planner = Fork(timeline, pending, plan.queues, plan.settings, promise_all)
     planner.backfill.adopt(planned_starts)
