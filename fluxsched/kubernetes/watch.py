@@ -20,7 +20,7 @@ T_contra = TypeVar("T_contra", bound=ApiObject, contravariant=True)
 _PAGE = 500
 _WATCH_SECONDS = 300
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 2.0
-_LOOK_AGAIN = 5.0  # seconds between looks for a custom resource that is not defined
+_LOOK_AGAIN = 2.0  # seconds between looks for a custom resource that is not defined
 _GONE = 410
 
 log = structlog.get_logger()

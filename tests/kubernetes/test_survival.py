@@ -31,7 +31,7 @@ def test_a_kill_loses_no_pod_and_a_half_bound_gang_is_completed_or_undone(bare_s
 
 def test_a_frozen_leader_is_replaced_and_binds_nothing_when_it_wakes(bare_space):
     space, plane = bare_space, bare_space.plane
-    config = SETTINGS.replace("lease_seconds = 60", "lease_seconds = 3")
+    config = SETTINGS.replace("lease_seconds = 60", "lease_seconds = 2")
     space.add_node("a", **{GPU: "1"})
     with plane.fluxsched(plane.account, "one", config) as one:
         until(lambda: "scheduling" in one.said(), one.said)
