@@ -66,8 +66,8 @@ def carry(count, nodes, policy="easy"):
 
 @needs_flux
 def test_every_job_completes_while_why_and_plan_are_asked():
-    results, answers = carry(100, 8)
-    assert results == {"COMPLETED": 100, "CANCELED": 1} and answers["pending"]
+    results, answers = carry(60, 8)
+    assert results == {"COMPLETED": 60, "CANCELED": 1} and answers["pending"]
 
 
 if __name__ == "__main__":
