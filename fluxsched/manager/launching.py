@@ -45,15 +45,16 @@ def report(manager: Lifecycle, job: StoredJob, said: Report, now: float) -> None
             return manager.requeue(job, now)
         record.t_start = None
         return manager.finish(job, "cancelled", now)
-    if job.hibernating and (said.heeded == "hibernate" or not exit):
+    needed = job.regrouping or job.terms.end_together  # even if it is done: its gang cannot start without it
+    if job.hibernating and (said.heeded == "hibernate" or not exit or needed):
         return manager.requeue_hibernated(job, now)
+    if job.regrouping:
+        return manager.requeue(job, now, record.cause or "gang")
     if exit and not said.heeded and record.cause in ("", "timeout", "preempt"):
         record.cause = record.note = ""  # it ended by itself, perhaps while the daemon was away
     if not record.cause and not (exit and exit.code == 0):
         record.cause, record.note = ("failed", exit.note) if exit else ("lost", _LOST)
-    if record.cause == "gang" and job.regrouping:
-        manager.requeue(job, now, "gang")
-    elif record.cause in _RETRIED and record.retries:
+    if record.cause in _RETRIED and record.retries:
         record.retries -= 1
         manager.end_gang_of(job, now, again=True)
         manager.requeue(job, now, record.cause)

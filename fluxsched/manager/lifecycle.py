@@ -233,6 +233,10 @@ class Lifecycle:
         self._vacate(job)
         record.state, record.hosts, record.cause, job.lapping = "pending", "", "", False
         record.t_start = record.rendezvous = None
+        if job.terms.end_together and (array := self.index.arrays.get(job.array)):
+            awake = BitMap(job_id - array.first for job_id in array.awake)
+            if ended := array.offsets - awake - array.dormant:  # its gang cannot start without them
+                self.tasks.revive(array, ended)
         self.reconsider(job)
         self.index.changed(job)
 
@@ -303,9 +307,6 @@ class Lifecycle:
                 else:
                     self.reconsider(other)
                     self.index.changed(other)
-        if again and (array := self.index.arrays.get(job.array)):
-            awake = BitMap(job_id - array.first for job_id in array.awake)
-            self.tasks.revive(array, array.offsets - awake - array.dormant)
 
     def finish(self, job: StoredJob, state: State, now: float, cause: str = "", note: str = "") -> None:
         record = job.record

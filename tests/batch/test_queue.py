@@ -200,6 +200,18 @@ def test_a_gang_fails_and_is_retried_as_one(clerk):
     assert other["note"] == f"job {first} of its gang failed with exit code 1"
 
 
+def test_a_member_that_is_done_comes_back_when_its_gang_hibernates(clerk):
+    system = {"preemptible-after": 0, "sched": gang("train", 2)["sched"] | {"preempt": "hibernate"}}
+    first = clerk.batch(array="0-1", system=system, end_together=True)
+    members = {clerk.take(), clerk.take()}
+    clerk.report(first, 0)
+    urgent = clerk("submit", jobspec=make_jobspec(cores=2), priority=30)["id"]
+    until(lambda: "notice" in clerk.job(first + 1))
+    clerk.report(first + 1, 0, heeded="hibernate")
+    clerk("release", id=clerk("wait", id=urgent)["id"])
+    assert {clerk.take(), clerk.take()} == members
+
+
 def test_without_a_launcher_work_gives_its_resources_back_and_others_cannot_read_it(tmp_path):
     keys = Commands(tmp_path)
     for name in "server", "guest":

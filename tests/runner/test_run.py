@@ -176,6 +176,11 @@ time.sleep(60)
     assert bench.read("out") == "data saved\n"
 
 
+def test_it_hibernates_at_its_time_limit_as_often_as_it_has_asked_to(bench):
+    script = "echo $FLUXSCHED_ATTEMPT$FLUXSCHED_RESUMING; trap 'exit 0' USR1; sleep 60 & wait"
+    assert bench.finished(script, "-t1s", "--hibernate-at-limit=1")[:2] == (124, "1\n21\n")
+
+
 def test_a_script_without_an_interpreter_line_runs_as_from_a_shell(bench):
     for name, text in (("plain", 'echo "$1"; exit 4\n'), ("orphan", "#!/no/such/shell\n")):
         (bench.folder / name).write_text(text)
