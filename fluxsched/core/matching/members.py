@@ -1,5 +1,7 @@
 """The needs of a gang: equal members placed as one, and stand-ins for the members still to come."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 from pyroaring import BitMap
 
@@ -13,6 +15,7 @@ from fluxsched.core.resources.arithmetic import subtract, thousandths
 from fluxsched.core.resources.cluster import Cluster
 from fluxsched.core.resources.drains import NO_DRAINS
 from fluxsched.core.resources.free_index import FreeIndex
+from fluxsched.core.resources.node_type import NodeType
 from fluxsched.formats.request import Floor
 from fluxsched.formats.share import WHOLE
 
@@ -43,11 +46,11 @@ def split(cluster: Cluster, need: Need, merged: Placement, members: int) -> list
         hands = (BitMap(ranks[at : at + need.count]) for at in range(0, len(ranks), need.count))
         return [merged.on(hand) if merged.shares else Placement(hand, {}) for hand in hands]
     units: list[tuple[int, NodeShare]] = []
+    known: dict[tuple[NodeType, NodeShare], list[NodeShare]] = {}  # most nodes are cut alike
     for rank in merged.ranks:
-        node_type, left = cluster.type_of[rank], cluster.share(merged, rank)
-        while (left.cores or not need.unit.plain) and (cut := node_type.cut(left, need.unit, 1))[1]:
-            units.append((rank, cut[0]))
-            left = subtract(left, cut[0])
+        if (key := (cluster.type_of[rank], cluster.share(merged, rank))) not in known:
+            known[key] = list(_each_unit(*key, need.unit))
+        units += [(rank, share) for share in known[key]]
     if need.count == 1:
         return [Placement(NO_RANKS, {rank: share}) for rank, share in units]
     # No node has more units than there are members, so dealing round gives each member distinct nodes.
@@ -57,6 +60,12 @@ def split(cluster: Cluster, need: Need, merged: Placement, members: int) -> list
         for at in range(members)
     )
     return [cluster.join(Placement(NO_RANKS, {rank: share}) for rank, share in hand) for hand in dealt]
+
+
+def _each_unit(node_type: NodeType, share: NodeShare, unit: Unit) -> Iterator[NodeShare]:
+    while (cut := node_type.cut(share, unit, 1))[1]:
+        yield cut[0]
+        share = subtract(share, cut[0])
 
 
 def floor_amounts(floor: Floor) -> Amounts:

@@ -35,7 +35,7 @@ class _Note(Struct):
 def note_for(shape: JobShape, placement: Placement) -> Any:
     """Plain data for `recover`, or None where the job's R and request tell all."""
     cluster, size, shares = shape.cluster, shape.size, placement.shares
-    if shape.plain and not cluster.node_stocks and not (shares and _is_whole(shape)):
+    if shape.plain and not cluster.node_stocks and not (shares and (size.whole or shape.scope.exclusive)):
         if not size.memory or all(
             share.memory == _memory_for(shape, share.cores) for share in shares.values()
         ):
@@ -81,10 +81,6 @@ def recover(
     )
 
 
-def _is_whole(shape: JobShape) -> bool:
-    return bool(shape.size.whole or shape.scope.exclusive)
-
-
 def _memory_for(shape: JobShape, cores: int) -> int:
     ids = sum(need.least[0] * count for need, count in leaves(shape.needs))
     return shape.size.memory * cores.bit_count() // ids if ids and not shape.size.whole else 0
@@ -99,7 +95,9 @@ def _inferred(shape: JobShape, named: Placement, memory: dict[int, int] | None =
     cluster, need = shape.cluster, next(leaves(shape.needs))[0]
     unit = need.unit
     if memory is None and (
-        _is_whole(shape) or (unit.plain and not shape.size.memory and not cluster.node_stocks)
+        shape.size.whole
+        or shape.scope.exclusive
+        or (unit.plain and not shape.size.memory and not cluster.node_stocks)
     ):
         return named
     whole, shares = BitMap(), {}

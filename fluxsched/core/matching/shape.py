@@ -203,13 +203,21 @@ class JobShape(Shape):
         ]
         return [*needs, CountNeed(request.counts)] if request.counts else needs
 
+    def attempt(self, view: FreeIndex, allowed: BitMap) -> Fit | None:
+        only = self.only
+        if only is None or self._near:
+            return super().attempt(view, allowed)
+        # Placing whole nodes or one unit fails as quickly as counting does.
+        if not (only.whole or only.count == 1 or self.may_fit(view, allowed)):
+            return None
+        if (placement := place(only, view, allowed)) is None:
+            return None
+        placement.slots = self.slots
+        return [placement]
+
     def match(self, view: FreeIndex, allowed: BitMap) -> Answer:
         if self.only and not self._near:
-            placement = place(self.only, view, allowed)
-            if placement is None:
-                return Misfit.NO
-            placement.slots = self.slots
-            return [placement]
+            return self.attempt(view, allowed) or Misfit.NO
         if self._near and not isinstance(
             near := self.match_needs(self.needs, self.slots, view, allowed & self._near), Misfit
         ):

@@ -20,14 +20,20 @@ _Operation = Callable[[int, int], int]
 
 def add(one: NodeShare, other: NodeShare) -> NodeShare:
     cores, gpus = one.cores | other.cores, one.gpus | other.gpus
-    if _has_amounts(one, other) or one.cores & other.cores or one.gpus & other.gpus:
+    amounts = (
+        one.gpu_parts or other.gpu_parts or one.core_parts or other.core_parts or one.counts or other.counts
+    )
+    if amounts or one.cores & other.cores or one.gpus & other.gpus:
         return _combine(_plus, one, other, cores, gpus, one.cores & other.cores, one.gpus & other.gpus)
     return NodeShare(cores, gpus, one.memory + other.memory)
 
 
 def subtract(one: NodeShare, other: NodeShare) -> NodeShare:
     cores, gpus = one.cores ^ other.cores, one.gpus ^ other.gpus
-    if _has_amounts(one, other) or cores & other.cores or gpus & other.gpus:
+    amounts = (
+        one.gpu_parts or other.gpu_parts or one.core_parts or other.core_parts or one.counts or other.counts
+    )
+    if amounts or cores & other.cores or gpus & other.gpus:
         return _combine(_minus, one, other, cores, gpus, cores & other.cores, gpus & other.gpus)
     return NodeShare(cores, gpus, one.memory - other.memory)
 
@@ -81,7 +87,7 @@ def add_tallies(one: Tally[Key], other: Tally[Key]) -> Tally[Key]:
 
 
 def _has_amounts(one: NodeShare, other: NodeShare) -> object:
-    """Whether masks and memory are not all that there is to them."""
+    """Whether masks and memory are not all that there is to them. `add` and `subtract` spare the call."""
     return (
         one.core_parts or one.gpu_parts or one.counts or other.core_parts or other.gpu_parts or other.counts
     )
