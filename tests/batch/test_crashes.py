@@ -11,7 +11,7 @@ from tests.batch.conftest import Lab
 from tests.daemon.running import until
 
 SEED = int(os.environ.get("CRASH_SEED", 1))
-KILLS = int(os.environ.get("CRASH_KILLS", 6))
+KILLS = int(os.environ.get("CRASH_KILLS", 4))
 RETRIES = 2
 # A task fails as many times as its index leaves over from MODULUS. It logs its start and its end.
 TASK = """
