@@ -1,5 +1,6 @@
 """Looks ahead by running the planner itself on a frozen copy, with every job running to its limit."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from math import inf
@@ -7,6 +8,7 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.jobs import accounting
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
@@ -15,10 +17,10 @@ from fluxsched.core.model.placement import Placement
 from fluxsched.core.model.slices import Slices
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.planning.planner import Planner
+from fluxsched.core.policies.queues import Queues
 from fluxsched.core.queries.plan_input import PlanInput, fork, twin_for
 
 _SLICE_STEPS = 40
-_PLAYED_PROMISES = 200  # each end of a job costs a pass over them
 
 
 class Start(Struct, gc=False):
@@ -59,7 +61,7 @@ def forecast(plan: PlanInput, until: int | None = None) -> Slices[dict[int, Star
                 yield from _run_on(planner, plan, starts, until)
     starts |= {job: Start(each.start, each.witness) for job, each in promises.items()}
     if plan.promising and plan.accounts and plan.accounts.model.directory.resources:
-        starts |= yield from _as_quotas_allow(plan, until)
+        starts |= yield from _as_quotas_allow(plan, starts, until)
     for each in plan.preemptors:
         job, time = each.planned.entry.id, each.planned.start
         if job not in starts or time <= starts[job].time:
@@ -75,14 +77,44 @@ def _apply_cut(planner: Planner, plan: PlanInput) -> Slices[None]:
         yield
 
 
-def _as_quotas_allow(plan: PlanInput, until: int | None) -> Slices[dict[int, Start]]:
-    """Promises know only the quotas as they are now, so the first jobs are played through in time."""
-    first = sorted(plan.entries, key=QueueEntry.own_key)[:_PLAYED_PROMISES]
-    starts: dict[int, Start] = {}
-    with closing((yield from fork(replace(plan, entries=first)))) as planner:
+def _as_quotas_allow(
+    plan: PlanInput, promised: dict[int, Start], until: int | None
+) -> Slices[dict[int, Start]]:
+    """Promises know only the quotas as they are now. Where one may bar an entry by then, it starts later.
+
+    The jobs are played through as under EASY, since each end would cost a pass over all promises.
+    """
+    specs = tuple(replace(spec, policy=None) for spec in plan.settings.queues)
+    settings = replace(plan.settings, policy="easy", queues=specs)
+    easy = replace(plan, settings=settings, queues=Queues(settings, {}), planned_starts={})
+    played: dict[int, Start] = {}
+    with closing((yield from fork(easy))) as planner:
+        doubtful = _over_bounds_together(planner, plan.entries, promised)
         yield from _apply_cut(planner, plan)
-        yield from _run_on(planner, plan, starts, until)
-    return starts
+        if doubtful:
+            yield from _run_on(planner, plan, played, until)
+    return {
+        job: start
+        for job, start in played.items()
+        if job in doubtful and (job not in promised or start.time > promised[job].time)
+    }
+
+
+def _over_bounds_together(
+    planner: Planner, entries: list[QueueEntry], promised: dict[int, Start]
+) -> set[int]:
+    """The entries that would be barred if all that start before them were still running."""
+    more: Counter[Gauge] = Counter()
+    doubtful = set()
+    for entry in sorted(entries, key=lambda each: promised[each.id].time if each.id in promised else inf):
+        if payer := twin_for(planner.pending, entry).payer:
+            amounts = payer.ledger.demand(entry.shape).amounts
+            for gauge in payer.account.on_chain:
+                if (tally := gauge.tally_for(payer.firm)) and gauge.resource in amounts:
+                    more[gauge] += amounts[gauge.resource]
+                    if tally.amount + more[gauge] > gauge.most:
+                        doubtful.add(entry.id)
+    return doubtful
 
 
 def _run_on(planner: Planner, plan: PlanInput, starts: dict[int, Start], until: int | None) -> Slices[None]:

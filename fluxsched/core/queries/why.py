@@ -100,7 +100,9 @@ def explain_wait(core: Core, job: PendingJob, now: float) -> Slices[Explanation]
     in_fork = entry.id in planned or any(each.shape is entry.shape for each in [*plan.entries, *beyond])
     heads = pending.pools.heads(entry.shape.reach) if core.preemption.candidates.all else []
     foreseen = {head.id: core.preemption.plan.peek(head.entry, pool) for head, pool in heads}
-    entry, priority = twin_of(entry), job.priority
+    entry = twin_of(entry)
+    if aside:  # it may still be filed under the accounts before these
+        entry.payer = state.ledger.payer_of(job.ask, job.user) if state.ledger else None
     with closing((yield from fork(plan, beyond))) as planner:
         if foreseen:
             planner.backfill.foresee = lambda head, pool: foreseen.get(head.id)
@@ -118,7 +120,7 @@ def explain_wait(core: Core, job: PendingJob, now: float) -> Slices[Explanation]
             explanation.t_estimate = shown_time(plan, starts.get(entry.id))
         if not job.ask.gang:
             explanation.largest, explanation.longest = yield from _variants(
-                core, planner, job, priority, scope, now
+                core, planner, job, entry, scope, now
             )
         if barrier and not barrier.hard and entry.payer:
             yield from run_now(planner, now, {}, {})
@@ -205,7 +207,7 @@ def varied(ask: Ask, variant: Variant) -> Ask:
 
 
 def _variants(
-    core: Core, planner: Planner, job: PendingJob, priority: int, scope: ShapeScope, now: float
+    core: Core, planner: Planner, job: PendingJob, twin: QueueEntry, scope: ShapeScope, now: float
 ) -> Slices[tuple[Variant | None, Variant | None]]:
     """The most of it that would start now with its time limit, and the longest limit for all of it."""
     first, queue = job.ask.request.resources[0], core.state.queues[job.ask.queue]
@@ -216,9 +218,11 @@ def _variants(
         shape = core.state.shapes.peek(ask.request, scope)
         if shape.refusal or duration > queue.longest:
             return False
-        probe = PendingJob(_PROBE, PARKED, priority, now, queue.duration(ask), shape, ask=ask, user=job.user)
+        probe = PendingJob(
+            _PROBE, PARKED, twin.priority, now, queue.duration(ask), shape, ask=ask, user=job.user
+        )
         probe.rank = queue.rank(public_fields(probe, ask, shape, probe.duration))
-        probe.payer = job.payer
+        probe.payer = twin.payer
         return _starts_now(planner, twin_for(planner.pending, probe), now)
 
     def most(top: int, test: Callable[[int], bool]) -> Slices[int]:
