@@ -473,6 +473,16 @@ def test_teams_come_change_and_go_with_jobs_running():
     assert over.state == "running"
 
 
+def test_why_answers_for_a_job_that_is_still_filed_under_other_teams():
+    world = World(gpu_nodes(1))
+    world.run(gpus(4))
+    job = world.submit("slot=2/[core;gpu]", user=VISION)
+    for teams in accounts(team("old", VISION)), accounts(team("new", VISION)), accounts():
+        world.core.apply(e.Configure(replace(world.settings, accounts=teams)), world.now)
+        assert "the teams have changed" in world.why(job).reason
+        world.settle()
+
+
 def test_a_restart_counts_the_running_jobs_again():
     world = two_teams()
     world.run(gpus(4), user=VISION)
