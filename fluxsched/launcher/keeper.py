@@ -101,12 +101,15 @@ class Keeper:
         """Report one job and claim the next, so that both share a commit."""
         host = self._post.host
         while True:
+            calls = []
             try:
                 channel = await self._channel()
                 calls = [channel.call(REPORT.name, report)] if report else []
                 calls.append(channel.call(TAKE.name, Take(host, claim, 0 if self._leaving else _IDLE)))
                 return _decode_taken((await asyncio.gather(*calls))[-1])
             except (Unreachable, ApiError):  # either may have taken effect
+                if calls and calls[0].done() and not calls[0].exception():
+                    report = None
                 reports = [each for each in (report, Report(host, claim, started=False)) if each]
             try:
                 write_receipt(self._post.folder, self._name, reports)
@@ -115,7 +118,7 @@ class Keeper:
             except OSError:
                 await asyncio.sleep(5 * _PAUSE)
             else:
-                if not self._leaving:
+                if report and not self._leaving:
                     self._replace_launcher()  # somebody must pass it on
                 return None
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fluxsched.api.client.launchers import Post
+from fluxsched.api.client.launchers import Post, try_lock
 from fluxsched.api.schema.batch_messages import UNHOLD_MANY, JobSet
 from fluxsched.client import Unreachable, make_jobspec
 from fluxsched.importers.job_environment import cpus_of_cores
@@ -172,6 +172,8 @@ def test_a_launcher_with_nothing_to_do_leaves_with_its_daemon_and_comes_back_for
     (lab.folder / "go").touch()
     lab.finish(ids)
     lab.daemon.kill()
-    until(lambda: state_of(first) in ("gone", "Z"))
+    until(lambda: state_of(first) in ("gone", "Z") and state_of(pids(lab)[1]) in ("gone", "Z"))
+    with open(*lab.daemon.state.glob("launchers/*/lock")) as lock:
+        assert try_lock(lock.fileno()), "its idle keeper has started another"
     lab.daemon.start()
     assert lab.finish(lab.batch("true")).succeeded == 1
