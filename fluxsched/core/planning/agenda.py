@@ -106,6 +106,8 @@ class Agenda:
         for whole, wanted, _, job_class in pool.by_size:
             if whole > idle:
                 break
+            if job_class.work_item is not None:
+                continue
             size = job_class.shape.size
             if (
                 wanted <= cores
