@@ -16,6 +16,7 @@ from tests.simulation.queries import Queries
 
 _NEVER = 1e9  # seconds; the end of a job without a time limit is planned beyond this
 _MOST_BUSY_TURNS = 500  # in a row, with no news and no decision
+_TURNS_A_JOB = 5  # more: a short turn may plan less than one job
 
 
 class Alarm:
@@ -98,7 +99,8 @@ class SchedulerProcess:
             self.alarm.set(self.conversation.wake_at)
             self.busy_turns = self.busy_turns + 1 if self.conversation.wake_at <= self.world.now else 0
             self.world.seen["slice of deciding"] += self.busy_turns > 0
-            require(self.busy_turns < _MOST_BUSY_TURNS, "the scheduler spins: it never finishes deciding")
+            most = _MOST_BUSY_TURNS + _TURNS_A_JOB * len(self.exchange.open)
+            require(self.busy_turns < most, "the scheduler spins: it never finishes deciding")
 
     def _send(self):
         messages = self.conversation.take()
