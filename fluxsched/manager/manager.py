@@ -2,6 +2,7 @@
 
 from msgspec import Raw
 
+from fluxsched.core import AccountSettings
 from fluxsched.formats.duration import format_duration
 from fluxsched.formats.resource_set import ResourceSet
 from fluxsched.manager.draft import Draft, read_draft
@@ -37,6 +38,7 @@ class Manager(Lifecycle):
         self.targets, self.roster = open_inventory(resources, saved, reset, self.index.changes)
         self.targets_changed()
         self.discovered = discovered
+        self.accounts = AccountSettings()  # for a scheduler in another process
         recover(self, self.targets, saved, now, reset, discovered)
 
     def targets_changed(self) -> None:

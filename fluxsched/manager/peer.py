@@ -43,6 +43,7 @@ class Peer(ManagerSide):
         self.departed = BitMap()  # have left the inventory. To this scheduler they are shrunk for good
         self._manager = manager
         self._resources = manager.targets.resources
+        self._accounts = manager.accounts
         self._gangs: dict[GangKey, list[tuple[StoredJob, R]]] = {}  # granted in the messages at hand
         self._acquire: Message | None = None
         self._up, self._shrunk = BitMap(), BitMap()
@@ -145,9 +146,9 @@ class Peer(ManagerSide):
         targets = self._manager.targets
         self._acquire, self._up, self._shrunk = message, targets.up, BitMap()
         self._resources = targets.resources
-        self._outbox.append(
-            message.reply({"resources": targets.resources.to_r(), "up": format_idset(self._up)})
-        )
+        self._accounts = self._manager.accounts
+        news = {"resources": targets.resources.to_r(), "up": format_idset(self._up)}
+        self._outbox.append(message.reply(news | {"accounts": self._accounts} if self._accounts else news))
         self._settle_targets()
 
     def _on_hello(self, message: Message, now: float) -> None:
@@ -230,6 +231,9 @@ class Peer(ManagerSide):
         targets = self._manager.targets
         if self._acquire is None:
             return
+        if self._accounts is not self._manager.accounts:
+            self._accounts = self._manager.accounts
+            self._outbox.append(self._acquire.reply({"accounts": self._accounts}))
         if (resources := targets.resources) is not self._resources:
             left, self._resources = self._resources.ranks - resources.ranks, resources
             self._up, self._shrunk = targets.up, BitMap()

@@ -272,7 +272,7 @@ class ManagerService:
         self.manager = Manager(
             old.targets.resources, old.settings, saved, time.time(), False, self.store, old.discovered
         )
-        self.manager.on_holding = old.on_holding
+        self.manager.on_holding, self.manager.accounts = old.on_holding, old.accounts
         self._adopt()
         for tell in self.after_going_back:
             tell()

@@ -6,7 +6,7 @@ from typing import Literal
 import structlog
 from pyroaring import BitMap
 
-from fluxsched.core import Event, Inventory, events
+from fluxsched.core import AccountSettings, Event, Inventory, events
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
 from fluxsched.formats.resource_set import RawR, ResourceSet, parse_resource_set, read_properties
@@ -31,8 +31,8 @@ log = structlog.get_logger()
 
 
 class Acquired:
-    def __init__(self, describe: Describe, from_flux: bool) -> None:
-        self._describe, self._from_flux = describe, from_flux
+    def __init__(self, describe: Describe, offer: Callable[[AccountSettings], None], from_flux: bool) -> None:
+        self._describe, self._offer, self._from_flux = describe, offer, from_flux
         self._match_format: MatchFormat = "rv1"
         self.key: SchedulingKey | None = None  # the inventory's `scheduling` key, of which grants get a part
 
@@ -45,12 +45,15 @@ class Acquired:
         news = _read_news(payload)
         if news.resources is None:
             raise FormatError("the first response to resource.acquire has no resources")
+        self._offer(news.accounts or AccountSettings())
         inventory = self._nodes(news.resources, news.topology, parse_idset(news.up))
         inventory.growing = news.growing
         return inventory
 
     def changes(self, payload: bytes | None, was_up: BitMap) -> list[Event]:
         news = _read_news(payload)
+        if news.accounts is not None:
+            self._offer(news.accounts)
         up, down, shrink = map(parse_idset, (news.up, news.down, news.shrink))
         properties = read_properties(news.property_add), read_properties(news.property_remove)
         update = events.Update(up, down, shrink, *properties, news.expiration)

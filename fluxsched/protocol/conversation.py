@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import structlog
 
 from fluxsched.core import (
+    AccountSettings,
     Annotation,
     Cancelled,
     Core,
@@ -68,6 +69,9 @@ class Host(Protocol):
     def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
         """The topology, with what the configuration adds to it."""
 
+    def offer_accounts(self, accounts: AccountSettings) -> None:
+        """The job manager's teams, caps and fair share."""
+
     def recall(self) -> dict[str, Any]: ...
 
     def remember(self, notes: list[Remember]) -> bool:
@@ -83,7 +87,7 @@ class Conversation:
         self._host, self._broker = host, broker
         self._may_replace = broker and not replace
         self._rpc = Rpc()
-        self._acquired = Acquired(host.describe, from_flux=broker)
+        self._acquired = Acquired(host.describe, host.offer_accounts, from_flux=broker)
         self.core: Core | None = None
         self.ready = False
         self.wake_at = inf

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
+from fluxsched.core import AccountSettings
 from fluxsched.formats.resource_set import R, RLite, Time
 from fluxsched.formats.topology import Topology
 
@@ -23,7 +24,7 @@ class AcquireResponse(_Payload):
 
     Beyond the RFCs: the nodes in `add` join, or replace those of the same ranks. `topology` describes the
     nodes of `resources` or `add`, in place of a `scheduling` key. With `growing` in the first response, a
-    job that fits no node waits for one to join.
+    job that fits no node waits for one to join. `accounts` are the job manager's teams, caps and fair share.
     """
 
     resources: R | None = None
@@ -36,6 +37,7 @@ class AcquireResponse(_Payload):
     add: R | None = None
     topology: Topology | None = None
     growing: bool = False
+    accounts: AccountSettings | None = None
 
 
 class HelloRequest(_Payload):

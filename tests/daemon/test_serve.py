@@ -142,6 +142,22 @@ def test_a_manager_and_a_scheduler_outlive_each_other(tmp_path_factory):
             assert json.loads(plain.recv())["result"]["busy"] == "0-3"
 
 
+def test_the_caps_of_a_manager_in_its_own_process_hold_and_follow_its_reload(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("z")
+    link = f"ipc://{folder}/link"
+    with (
+        Daemon(folder / "m", "manager", link, config="manager.caps.nodes = 1") as manager,
+        manager.client() as client,
+        Daemon(folder / "s", "serve", "--connect", link, cluster=None),
+    ):
+        first, second = (client.submit(make_jobspec(nodes=1, exclusive=True)) for _ in range(2))
+        assert client.wait(first, 20).state == "running"
+        until(lambda: "cap" in (client.job(second).reason_pending or ""))
+        manager.config.write_text("")
+        manager.process.send_signal(signal.SIGHUP)
+        assert client.wait(second, 20).state == "running"
+
+
 def test_hosts_that_share_a_home_folder_each_get_a_daemon_or_hear_who_has_it(tmp_path, monkeypatch):
     monkeypatch.delenv("FLUXSCHED_STATE_DIR", raising=False)
     monkeypatch.delenv("FLUX_URI", raising=False)

@@ -253,6 +253,9 @@ class Talk(Manager):
     def make_core(self, inventory):
         return Core(Settings(), inventory)
 
+    def offer_accounts(self, accounts):
+        pass
+
     def describe(self, resources, topology):
         return topology
 

@@ -69,6 +69,9 @@ class SchedulerProcess:
             return RecordedCore(self.settings, inventory, self.journal, self.world.now)
         return Core(self.settings, inventory)
 
+    def offer_accounts(self, accounts):
+        pass
+
     def describe(self, resources, topology):
         return self.world.topology
 

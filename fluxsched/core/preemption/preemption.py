@@ -153,13 +153,10 @@ class Preemption:
                 elif not self.candidates.could_make_room(entry, job_class.pool.usable):
                     budget.steps -= 1
                 else:
-                    budget.steps -= (
-                        9 + len(self.candidates.all) // 4 + len(self.nominations) + len(self._jobs.stopped)
-                    )
-                    budget.steps -= 0 if entry.shape.only else SEARCH_STEPS * len(self.candidates.all) // 8
                     protected, found = self._search(entry, job_class.pool, state.settings.overdue_grace)
                     if protected is None and not planned and not state.planner.backfill.idle():
-                        return
+                        return  # with the steps unspent, which the planner needs to get that far
+                    budget.steps -= self._cost_of_search(entry)
                     if found:
                         self._displace(entry, *found, start)
                         self._follow_accounts()
@@ -171,6 +168,10 @@ class Preemption:
             self._hope_for(shorter)
             if claimants and claimants.ripe and pending.can_run(entry):
                 self._hope_for_owners_behind(entry)
+
+    def _cost_of_search(self, entry: QueueEntry) -> int:
+        for_each = 2 if entry.shape.only else SEARCH_STEPS
+        return 9 + for_each * len(self.candidates.all) // 8 + len(self.nominations) + len(self._jobs.stopped)
 
     def _follow_accounts(self) -> None:
         if claimants := self.candidates.claimants:

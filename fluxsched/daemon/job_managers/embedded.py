@@ -58,6 +58,7 @@ class EmbeddedManager(JobManager):
             log.info("listening for a scheduler", endpoint=port.router.endpoint)
             daemon.spawn(port.run())
             self._port = port
+            self._service.manager.accounts = daemon.config.scheduler.accounts
         else:
             daemon.server.add({PAUSE: partial(self._methods.jobs.pause, daemon.server.routes[PAUSE.name][1])})
 
@@ -78,6 +79,7 @@ class EmbeddedManager(JobManager):
                 take_inventory()
             self._service.configure(config.manager)
             if self._port:
+                self._service.manager.accounts = config.scheduler.accounts
                 self._port.router.allow(security.allowed)
 
         return apply

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core import (
+    AccountSettings,
     Core,
     Decision,
     Event,
@@ -61,7 +62,8 @@ class SchedulerService:
     ) -> None:
         if settings.order:
             load_order(settings.order)
-        self.settings = settings
+        self.settings = settings  # the configuration's
+        self._offered = AccountSettings()  # the job manager's, which hold where the configuration has none
         self.ready = asyncio.Event()
         self.conversation: Conversation | None = None
         self.predictor = StartPredictor()
@@ -85,10 +87,13 @@ class SchedulerService:
 
     def configure(self, settings: Settings) -> None:
         if self._session and self.conversation and self.conversation.core:
-            self.tell(events.Configure(settings))
+            self.tell(events.Configure(self._in_force(settings)))
         elif settings.order:
             load_order(settings.order)
         self.settings = settings
+
+    def _in_force(self, settings: Settings) -> Settings:
+        return settings if settings.accounts else replace(settings, accounts=self._offered)
 
     def with_counts(self, counts: tuple[Stock, ...]) -> Topology:
         """Raises FormatError where one of them is also a count of the nodes."""
@@ -131,15 +136,24 @@ class SchedulerService:
 
     def make_core(self, inventory: Inventory) -> Core:
         core: GuardedCore
+        settings = self._in_force(self.settings)
         if self._journal is None:
-            core = GuardedCore(self.settings, inventory)
+            core = GuardedCore(settings, inventory)
         else:
-            core = self._recorded = GuardedRecordedCore(self.settings, inventory, self._journal, time.time())
-        core.start, core.culprits = Start(self.settings, inventory, time.time()), self._culprits
+            core = self._recorded = GuardedRecordedCore(settings, inventory, self._journal, time.time())
+        core.start, core.culprits = Start(settings, inventory, time.time()), self._culprits
         self._stored_early, self._refused = {}, False
         for listener in self.on_core:
             listener(core)
         return core
+
+    def offer_accounts(self, accounts: AccountSettings) -> None:
+        old, self._offered = self._offered, accounts
+        try:
+            self.configure(self.settings)
+        except Refused as fault:
+            self._offered = old
+            log.error("the job manager's teams and caps were not taken over", why=str(fault))
 
     def describe(self, resources: ResourceSet, topology: Topology) -> Topology:
         topology = self._overlay(resources, topology) if self._overlay else topology

@@ -93,8 +93,6 @@ class UsageService:
             for record in running.values():
                 changed(record, True)
 
-        if self._directory.settings:
-            log.warning("teams, caps and fair share take effect only in the configuration of `serve`")
         service.manager.on_holding.append(changed)
         service.after_going_back.append(count_all)
         count_all()
