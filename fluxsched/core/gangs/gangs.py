@@ -137,8 +137,11 @@ class Gangs:
         for job, placement in zip(entry.members, fit, strict=False):
             if placement:
                 self._grant(job, placement, in_order, lent)
-        if fit[-1]:
-            self.floors.open(gang, fit[-1], self._state.now + entry.duration)
+        if room := fit[-1]:
+            if lent:  # a paused job's cores stay booked in its name, so a floor cannot keep them
+                cluster = self._state.cluster
+                room = cluster.minus(room, cluster.common(room, cluster.join(lent.values())))
+            self.floors.open(gang, room, self._state.now + entry.duration)
             self._set_timer(gang.floor_until, gang)
 
     def reshape(self) -> None:
