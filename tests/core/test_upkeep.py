@@ -3,7 +3,7 @@
 import pytest
 from pyroaring import BitMap
 
-from fluxsched.core import POLICIES, JobState, Refused, events, status
+from fluxsched.core import POLICIES, AccountSettings, JobState, Refused, events, status
 from fluxsched.core.model.job_state import TRANSITIONS
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import Entry
@@ -131,3 +131,14 @@ def test_what_swift_has_learned_survives_a_restart():
     slow, quick = world.submit(nodes(4), user=1), world.submit(nodes(4), user=2)
     world.free(first)
     assert (slow.state, quick.state) == ("waiting", "running")
+
+
+def test_a_floor_is_not_kept_on_cores_that_a_paused_job_lends():
+    world = World(machine(("0", "0-7")), accounts=AccountSettings(caps=(("cores", 8000),)))
+    victim = world.run("slot/core=8", preemptible_after=0, sched={"preempt": "pause"})
+    terms = {"name": "g", "min": 1, "floor": {"cores": 4}}
+    member = world.submit("slot/core=2", priority=31, sched={"gang": terms})
+    assert victim.stopped and member.state == "running"
+    world.free(member)
+    assert not victim.stopped
+    assert world.submit("slot/core", user=2).state == "waiting"

@@ -147,7 +147,7 @@ def test_a_quota_is_lent_shown_changed_and_taken_back_and_its_usage_outlasts_a_c
 
 def test_a_manager_that_runs_alone_keeps_usage(tmp_path):
     arguments = ("manager", f"ipc://{tmp_path}/link")
-    with Daemon(tmp_path, *arguments, config="manager.caps.gpus = 1") as daemon:
+    with Daemon(tmp_path, *arguments) as daemon:
         scheduler = Daemon(tmp_path / "scheduler", "serve", "--connect", arguments[-1], cluster=None)
         with scheduler, daemon.client() as client:
             client.wait(client.submit(make_jobspec(gpus=2)))
