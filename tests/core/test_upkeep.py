@@ -52,8 +52,12 @@ def test_a_paused_job_is_not_pushed_into_a_window():
     assert world.core.running[job.id].expiration == START + 120
     world.tell(events.Pause(job.id))
     world.advance(80)
-    with pytest.raises(Refused, match="during the reservation 'repair'"):
-        world.tell(events.Resume(job.id))
+    world.tell(events.Resume(job.id))
+    assert job.stopped and "once the reservation 'repair' is over" in status.running_reason(
+        world.core, job.id
+    )
+    world.advance(70)
+    assert not job.stopped
 
 
 def test_a_preempted_job_stays_paused_until_a_window_is_over():

@@ -30,7 +30,6 @@ from fluxsched.core.model.job_state import (
 )
 from fluxsched.core.model.placement import Placement
 from fluxsched.core.timeline.calendar import Reservation
-from fluxsched.formats.errors import quoted
 
 
 class Pauses:
@@ -81,8 +80,6 @@ class Pauses:
     def resume_by_hand(self, job_id: int) -> None:
         if (job := self._jobs.stopped.get(job_id)) is None:
             raise Refused(f"job {job_id} is not paused")
-        if window := self._window_on(job):
-            raise Refused(f"job {job_id} cannot resume during the reservation {quoted(window.name)}")
         self._set_by_hand(job, False)
 
     def _set_by_hand(self, job: RunningJob, by_hand: bool) -> None:
@@ -90,7 +87,8 @@ class Pauses:
         self._remember(job)
         self._state.changes.announce(Moved(job.id))
 
-    def _window_on(self, job: RunningJob) -> Reservation | None:
+    def window_on(self, job: RunningJob) -> Reservation | None:
+        """The reservation that keeps a paused job from going on now."""
         now = self._state.now
         barring = self._state.timeline.calendar.barring(now, nextafter(now, inf), job.user)
         return next((each for each in barring if job.placement.ranks.intersect(each.ranks)), None)
@@ -171,7 +169,7 @@ class Pauses:
                 job.id in self._loans.lenders
                 or any(map(self._may_still_run, self._loans.get(job.id, ())))
                 or (wanted and self._state.cluster.common(self.lendable(job), wanted))
-                or self._window_on(job)
+                or self.window_on(job)
                 for job in party
             ):
                 for job in party:
@@ -193,5 +191,5 @@ class Pauses:
                     self._jobs.move(job, RESUMING)
                 self.evict(job, note["note"], note["hibernates"])
             elif job.state is RUNNING:
-                stays = note["by_hand"] or (job.gang or job.id) in sharing or self._window_on(job)
+                stays = note["by_hand"] or (job.gang or job.id) in sharing or self.window_on(job)
                 self._signal(job, PAUSING if stays else RESUMING, note["note"], note["by_hand"])

@@ -19,6 +19,7 @@ from fluxsched.core.model.placement import Placement
 from fluxsched.core.queries.reasons import gang_reason, plain_reason, reason
 from fluxsched.core.resources.free_index import FreeIndex
 from fluxsched.core.timeline.calendar import Reservation
+from fluxsched.formats.errors import quoted
 from fluxsched.formats.request import Ask, GangTerms
 
 
@@ -56,6 +57,8 @@ def running_reason(core: Core, job_id: int) -> str:
     if job.state in STOPPED and not job.by_hand and (borrowers := core.state.loans.borrowers(job_id)):
         others = f" and {len(borrowers) - 1} more" * (len(borrowers) > 1)
         text += f"; it goes on once its cores are back from job {min(borrowers)}{others}"
+    elif job.state in STOPPED and not job.by_hand and (window := core.preemption.pauses.window_on(job)):
+        text += f"; it goes on once the reservation {quoted(window.name)} is over"
     return text
 
 
