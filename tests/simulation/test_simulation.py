@@ -17,6 +17,11 @@ from tests.simulation.world import simulate
 SEEDS = range(10)
 
 
+@pytest.mark.parametrize("seed", [54, 304])
+def test_a_run_that_has_found_a_fault_holds(seed):
+    assert simulate(seed)["Grant"]
+
+
 def test_the_whole_system_keeps_its_promises_through_every_kind_of_fault():
     wanted = [*POLICIES, *FEATURES, "deep queue", "slice of a query", "slice of deciding"]
     wanted += [

@@ -42,7 +42,8 @@ class CountedPlanTable:
         self._spoiled = False  # something in another unit has been held
 
     def is_current(self) -> bool:
-        return not self._spoiled and self._unit in self._pending.units_in_use
+        waiting = self._pending.units_in_use
+        return not self._spoiled and len(waiting) == (self._unit in waiting)
 
     def trim(self, now: float) -> None:
         self._profile.trim(now)

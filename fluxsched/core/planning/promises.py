@@ -133,19 +133,25 @@ class Promises(Backfill):
         self._loosened |= self._freed_until > (now if self._tight else -inf)
         self._freed_until = -inf
         try:
-            self._mend(table, now, budget)
-            # Even half-way through mending: by the next turn they would be late, and it would begin again.
-            due = [each.entry for each in self.planned_starts.values() if each.start <= now]
-            for entry in sorted(due, key=QueueEntry.key):
-                if promise := self.planned_starts.get(entry.id):  # a start may have barred it
-                    yield self._start(table, promise, now)
-            if self._mending:
-                raise OutOfSteps
-            yield from self._advance(table, now, budget)
-            yield from self._book_newcomers(table, now, budget)
+            for started in self._work_through(table, now, budget):
+                yield started
+                if isinstance(table, CountedPlanTable) and not table.is_current():
+                    raise OutOfSteps  # the start has put entries of another unit in line; it is opened again
         finally:
             self.wake_at = min([each.start for each in self.planned_starts.values()], default=inf)
             self.settled = self.pending.size == len(self.planned_starts)
+
+    def _work_through(self, table: PlanTable, now: float, budget: Budget) -> Started:
+        self._mend(table, now, budget)
+        # Even half-way through mending: by the next turn they would be late, and it would begin again.
+        due = [each.entry for each in self.planned_starts.values() if each.start <= now]
+        for entry in sorted(due, key=QueueEntry.key):
+            if promise := self.planned_starts.get(entry.id):  # a start may have barred it
+                yield self._start(table, promise, now)
+        if self._mending:
+            raise OutOfSteps
+        yield from self._advance(table, now, budget)
+        yield from self._book_newcomers(table, now, budget)
 
     def _let_pass(self) -> None:
         """Take back the promises to lower priorities on the newcomers' nodes."""
