@@ -8,8 +8,8 @@ from bench.broker import ROOT
 from bench.plots import plot_race, plot_rates
 
 NAMES = (
-    "race", "starting", "graph", "kubernetes", "matching", "locality", "pack",
-    "deep_queue", "manager", "batch", "memory", "teams", "replay", "estimates",
+    "matching", "locality", "pack", "replay", "estimates", "teams", "graph",
+    "deep_queue", "memory", "starting", "manager", "batch", "kubernetes", "race",
 )  # fmt: skip
 RESULTS = ROOT / "bench/results"
 

@@ -17,7 +17,7 @@ from tests.simulation.world import simulate
 SEEDS = range(10)
 
 
-@pytest.mark.parametrize("seed", [54, 304])
+@pytest.mark.parametrize("seed", [54, 304, 423])
 def test_a_run_that_has_found_a_fault_holds(seed):
     assert simulate(seed)["Grant"]
 

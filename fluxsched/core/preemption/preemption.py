@@ -165,7 +165,8 @@ class Preemption:
                         if not protected:
                             self._hopeless.add(entry)
             heappop(self._hopefuls)
-            self._hope_for(shorter)
+            if shorter and key < shorter:  # one ahead has had its turn, and could hand it back for ever
+                self._hope_for(shorter)
             if claimants and claimants.ripe and pending.can_run(entry):
                 self._hope_for_owners_behind(entry)
 
