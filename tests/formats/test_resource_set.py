@@ -24,6 +24,12 @@ def test_a_subset_keeps_its_hosts_and_properties():
     assert (execution.nodelist, execution.properties) == (["n[1-2]"], {"a": "1"})
 
 
+def with_nested_lists(depth):
+    """Valid JSON, so that depth is its only fault wherever this Python's decoder gives up."""
+    text = msgspec.json.encode(raw_r() | {"scheduling": {"a": "@"}})
+    return text.replace(b'"@"', b"[" * depth + b"]" * depth)
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [
@@ -33,7 +39,7 @@ def test_a_subset_keeps_its_hosts_and_properties():
         (raw_r(properties={"a!": "0"}), "a! is invalid"),
         (raw_r(expiration=-1), "expiration"),
         (b"{", "truncated"),
-        (b'{"scheduling": {"a": ' + b"[" * 100_000, "nested"),
+        (with_nested_lists(200_000), "nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
