@@ -220,7 +220,8 @@ with Client(sys.argv[1]) as client, client.allocate() as lease:
 
 
 def test_forked_children_neither_end_a_lease_nor_keep_it_past_its_holder(daemon, client):
-    arguments, pipe = [sys.executable, "-c", FORKING, daemon.state], subprocess.PIPE
+    quiet = "-Wignore:This process:DeprecationWarning"  # what newer Pythons say of any fork beside a thread
+    arguments, pipe = [sys.executable, quiet, "-c", FORKING, daemon.state], subprocess.PIPE
     with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
         try:
             assert process.wait(20) == 0

@@ -14,7 +14,7 @@ def test_a_key_file_is_read_however_it_was_saved(tmp_path, encoding, newline):
     assert key_pair(secret) == pair and public_key(public) == pair[0]
 
 
-@pytest.mark.parametrize("text", ["", "public-key", 'public-key = "short"'])
+@pytest.mark.parametrize("text", ["", "public-key", 'public-key = "short"', "x" * 2**16], ids=len)
 def test_a_file_without_a_key_is_named(tmp_path, text):
     (tmp_path / "bad.key").write_text(text)
     with pytest.raises(FluxschedError, match=r"bad\.key.* has no public-key"):

@@ -52,12 +52,14 @@ def key_pair(path: str | os.PathLike[str]) -> tuple[bytes, bytes]:
 def _read_keys(path: Path, kind: str) -> tuple[bytes, bytes]:
     from zmq.auth.certs import load_certificate
 
-    shown = quoted(str(path), 200)
-    with open(os.memfd_create("key"), "w", encoding="utf-8") as copy:  # it reads only UTF-8, and only a file
-        copy.write(read_text(path, _LARGEST_FILE))
-        copy.flush()
+    shown, text = quoted(str(path), 200), read_text(path, _LARGEST_FILE)
+    reading, writing = os.pipe()  # the library reads only UTF-8, and only by a path; no copy may reach a disk
+    with open(reading, "rb"):
+        with open(writing, "wb", buffering=0) as copy:
+            os.set_blocking(writing, False)  # what a pipe cannot hold is no key
+            copy.write(text.encode())
         try:
-            public, secret = load_certificate(f"/proc/self/fd/{copy.fileno()}")
+            public, secret = load_certificate(f"/dev/fd/{reading}")
         except (ValueError, IndexError):
             public, secret = b"", None
     keys = {"public-key": public} | ({"secret-key": secret or b""} if kind == ".key_secret" else {})
