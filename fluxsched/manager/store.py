@@ -32,6 +32,10 @@ _SAVE_ARRAY = """
     INSERT INTO arrays VALUES (?, ?, ?, ?, ?, ?)
     ON CONFLICT (first) DO UPDATE SET ended = excluded.ended, body = excluded.body
 """
+_KEYED = """
+    SELECT body, 0 FROM jobs WHERE user = :user AND key = :key
+    UNION ALL SELECT body, 1 FROM arrays WHERE user = :user AND key = :key
+"""
 _NO_JOBSPEC = Raw(b"null")
 
 _decode_job = msgspec.json.Decoder(StoredJob).decode
@@ -139,9 +143,8 @@ class Store:
 
     def keyed(self, user: int, key: str) -> StoredJob | None:
         """A job, or an array's model."""
-        clause = "WHERE user = ? AND key = ?"
-        found = self._select(clause, user, key) or [each.model for each in self._arrays(clause, user, key)]
-        return found[0] if found else None
+        found = self._db.execute(_KEYED, {"user": user, "key": key}).fetchone()
+        return found and (_read_array(found[0]).model if found[1] else _decode_job(found[0]))
 
     def finished(self, user: int | None, limit: int, failed: bool = False) -> list[StoredJob]:
         """The latest first."""

@@ -57,3 +57,11 @@ def test_copies_are_refused_only_for_what_the_scheduler_needs_and_watchers_miss_
         assert [each["params"]["job"]["id"] for each in events] == [*range(1, 2001), 1]
         for each in watchers:
             assert [each.read() for _ in events] == events
+
+
+def test_a_queues_longest_time_limit_holds_whatever_was_accepted_before(tmp_path):
+    with Daemon(tmp_path, config='queues.short.max_time_limit = "100s"') as daemon, daemon.client() as client:
+        for seconds in 0, 10, 11, 60, 99, 100:
+            client.submit(make_jobspec(duration=seconds))
+            with pytest.raises(ApiError, match="allows at most"):
+                client.submit(make_jobspec(duration=101))

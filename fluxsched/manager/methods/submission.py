@@ -1,7 +1,6 @@
 """The methods that make jobs."""
 
 import asyncio
-import math
 import posixpath
 import time
 from collections.abc import Coroutine, Hashable, Sequence
@@ -19,12 +18,12 @@ from fluxsched.api.schema.messages import FINISHED
 from fluxsched.api.schema.rpc import ApiError, Caller, Code
 from fluxsched.formats.errors import FormatError
 from fluxsched.formats.idset import parse_idset
-from fluxsched.formats.jobspec import parse_jobspec
+from fluxsched.formats.jobspec import MAX_DURATION, parse_jobspec
 from fluxsched.manager import scaling
 from fluxsched.manager.arrays import WINDOW
 from fluxsched.manager.draft import SMALL_JOBSPEC, Draft, check_copies, hibernation
 from fluxsched.manager.intake import Submission, shown_command, submit_array, submit_jobs
-from fluxsched.manager.job import NO_TERMS, StoredJob, Terms, name_and_command, with_host
+from fluxsched.manager.job import NO_TERMS, StoredJob, Terms, name_and_command, with_duration, with_host
 from fluxsched.manager.methods.base import Methods, check_priority
 from fluxsched.manager.methods.launchers import LauncherMethods
 from fluxsched.manager.service import ManagerService
@@ -108,24 +107,29 @@ class SubmissionMethods(Methods):
 
     def _known_to_fit(self, draft: Draft, user: int) -> bool:
         session = self._service.session
-        return session is not None and session.feasible.get(_kind(draft, user), 0) >= (
-            draft.duration or math.inf
-        )
+        return session is not None and session.feasible.get(_kind(draft, user), -1) >= draft.duration
 
     async def _check(self, drafts: list[Draft], user: int) -> None:
         """The scheduler is asked once about each kind of job; most submits never wait for it."""
         for draft in drafts:
-            if not self._known_to_fit(draft, user):
-                known = self._service.session.feasible if self._service.session else {}
-                if why := await self._service.why_infeasible(draft, user):
-                    self._service.refused_submits += 1
-                    raise ApiError(Code.IMPOSSIBLE, why)
-                if why is None:
-                    return
-                if len(known) > _MOST_REMEMBERED:
-                    known.clear()
-                if len(draft.jobspec) <= 4 * SMALL_JOBSPEC:
-                    known[_kind(draft, user)] = draft.duration or math.inf
+            if self._known_to_fit(draft, user):
+                continue
+            known, kind = self._service.session.feasible if self._service.session else {}, _kind(draft, user)
+            if kind in known:  # its time limits grow, so one answer should cover the next ones too
+                longer = min(2 * draft.duration, MAX_DURATION)
+                trial = replace(draft, jobspec=with_duration(draft.jobspec, longer))
+                if await self._service.why_infeasible(trial, user) == "":
+                    known[kind] = longer
+                    continue
+            if why := await self._service.why_infeasible(draft, user):
+                self._service.refused_submits += 1
+                raise ApiError(Code.IMPOSSIBLE, why)
+            if why is None:
+                return
+            if len(known) > _MOST_REMEMBERED:
+                known.clear()
+            if len(draft.jobspec) <= 4 * SMALL_JOBSPEC:
+                known[kind] = draft.duration
 
     async def _await_gang(self, kinds: list[Draft], user: int, ids: Sequence[int]) -> None:
         """A gang that can never run is an error too, though each member could."""
@@ -214,7 +218,8 @@ _shared_jobspec = lru_cache(maxsize=256)(Raw)
 
 
 def _kind(draft: Draft, user: int) -> object:
-    return draft.ask.request, draft.ask.queue, draft.ask.team, draft.ask.bank, user
+    """A job with no time limit gets its queue's longest, so it says nothing of those that name one."""
+    return draft.ask.request, draft.ask.queue, draft.ask.team, draft.ask.bank, user, not draft.duration
 
 
 def _terms(wish: Wish, drafts: list[Draft]) -> Terms:
