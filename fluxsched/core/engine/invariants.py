@@ -102,7 +102,7 @@ def check_caches(state: SchedulerState) -> None:
         asleep = job_class.blocked and pool not in state.planner.agenda.sweeps
         fits = asleep and shape.only and shape.fits(timeline.view, usable)
         _require(not fits, f"job {first.id} fits, and nothing will wake it")
-        ahead = [each for each in pools.all.values() if each.fronts and each.fronts[0] < first]
+        ahead = [each for each in pools.all if each.fronts and each.fronts[0] < first]
         leads = not any(each.ranks.intersect(pool.ranks) for each in ahead)
         _require(
             leads == pools.leads(first, pool) == ((first, pool) in pools.heads(pool.ranks)), "a head is stale"

@@ -15,7 +15,7 @@ from fluxsched.core.pending.job_class import JobClass
 from fluxsched.core.pending.queue_entry import SortKey
 
 _RECHECK_STEPS = 10
-_REFILE_STEPS = 2
+_REFILE_STEPS = 4
 
 
 class Rechecks:

@@ -290,9 +290,9 @@ class Shapes:
         return self._weight > self._limit
 
     def keep(self, wanted: Container[Shape]) -> None:
-        self._known = {key: shape for key, shape in self._known.items() if shape in wanted}
+        for key in [key for key, shape in self._known.items() if shape not in wanted]:
+            self._weight -= _weight(self._known.pop(key))
         self._refused.clear()
-        self._weight = sum(map(_weight, self._known.values()))
         self._limit = 2 * self._weight + _SPARE_WEIGHT
 
 

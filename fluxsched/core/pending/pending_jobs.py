@@ -135,7 +135,7 @@ class PendingJobs:
 
     def close(self) -> None:
         """For a copy that is done with: break its cycles, which would wait for the garbage collector."""
-        for pool in self.pools.all.values():
+        for pool in self.pools.all:
             pool.by_size.clear()
         if self.shared:
             self.shared.close()
@@ -191,7 +191,7 @@ class PendingJobs:
         self.classes = {each.shape: each for each in kept}
         if self.shared:
             self.shared.ledger.demands.clear()
-        self.pools = Pools(self._cluster, dict.fromkeys(each.pool for each in self.classes.values()))
+        self.pools = self.pools.keeping(dict.fromkeys(each.pool for each in kept))
 
     def freeze(self) -> Iterator[SortKey]:
         """The keys of all entries as they are now, whatever happens while they are read."""
@@ -204,14 +204,12 @@ class PendingJobs:
         """The first entry of each class in line, if its priority is above the given one. In no order."""
         if above == inf:
             return []
-        lines = (pool.fronts for pool in self.pools.all.values())
+        lines = (pool.fronts for pool in self.pools.all)
         return [key for line in lines for key in line[: bisect_left(line, -above, key=_PRECEDENCE)]]
 
     def first(self, count: int, queue: str | None = None) -> list[SortKey]:
         """The first entries that are in line, in all queues or in the one named."""
-        fronts = [
-            key for pool in self.pools.all.values() if queue in (None, pool.queue) for key in pool.fronts
-        ]
+        fronts = [key for pool in self.pools.all if queue in (None, pool.queue) for key in pool.fronts]
         if self.size <= count:
             return sorted([key for front in fronts for key in self.class_of(front.entry)])
         classes = (self.class_of(key.entry) for key in heapq.nsmallest(count, fronts))

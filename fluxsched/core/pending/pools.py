@@ -24,37 +24,56 @@ class _Shelf:
 
 
 class Pools:
-    def __init__(self, cluster: Cluster, pools: Iterable[NodePool] = ()) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.all: dict[tuple[FrozenBitMap, str], NodePool] = {}
+        self.all: dict[NodePool, list[_Shelf]] = {}
+        self._by_ranks: dict[tuple[FrozenBitMap, str], NodePool] = {}
         self.several = False  # `first_changed` is called only then, so that a lone pool costs nothing
         self._wide = _Shelf()
         self._narrow: dict[int, _Shelf] = {}
         self._narrow_ranks = BitMap()
-        self._shelves: dict[NodePool, list[_Shelf]] = {}
-        for pool in pools:
-            self._file(pool)
+        self._present = len(cluster.present)
 
     def get(self, ranks: BitMap, queue: str) -> NodePool:
-        return self.all.get((FrozenBitMap(ranks), queue)) or self._file(NodePool(ranks, queue))
+        return self._by_ranks.get((FrozenBitMap(ranks), queue)) or self._file(NodePool(ranks, queue))
 
     def _file(self, pool: NodePool) -> NodePool:
-        self.all[FrozenBitMap(pool.ranks), pool.queue] = pool
+        self._by_ranks[FrozenBitMap(pool.ranks), pool.queue] = pool
         if len(pool.ranks) > _NARROW or len(pool.ranks) == len(self._cluster.present):
-            self._shelves[pool] = [self._wide]
+            self.all[pool] = [self._wide]
         else:
-            self._shelves[pool] = [self._narrow.setdefault(rank, _Shelf()) for rank in pool.ranks]
+            self.all[pool] = [self._narrow.setdefault(rank, _Shelf()) for rank in pool.ranks]
             self._narrow_ranks |= pool.ranks
-        for shelf in self._shelves[pool]:
+        for shelf in self.all[pool]:
             shelf.pools.append(pool)
         if len(self.all) > 1:
-            for each in (pool,) if self.several else self.all.values():
+            for each in (pool,) if self.several else self.all:
                 self.first_changed(each, None)
             self.several = True
         return pool
 
+    def keeping(self, pools: Iterable[NodePool]) -> "Pools":
+        """An index as if only these had been filed, in this order. The others must have no entry in line."""
+        order = {pool: at for at, pool in enumerate(pools)}
+        if len(order) <= max(1, len(self.all) // 2) or self._present != len(self._cluster.present):
+            fresh = Pools(self._cluster)
+            for pool in order:
+                fresh._file(pool)
+            return fresh
+        gone, self.all = self.all, {pool: self.all.pop(pool) for pool in order}
+        for pool in gone:
+            del self._by_ranks[FrozenBitMap(pool.ranks), pool.queue]
+        for shelf in self._wide, *self._narrow.values():
+            if len(shelf.pools) > 1 or not gone.keys().isdisjoint(shelf.pools):
+                shelf.pools = sorted(filter(order.__contains__, shelf.pools), key=order.__getitem__)
+        for rank in {rank for pool in gone if gone[pool] != [self._wide] for rank in pool.ranks}:
+            if not self._narrow[rank].pools:
+                del self._narrow[rank]
+                self._narrow_ranks.remove(rank)
+        return self
+
     def first_changed(self, pool: NodePool, old: SortKey | None) -> None:
-        for shelf in self._shelves[pool]:
+        for shelf in self.all[pool]:
             if old:
                 del shelf.firsts[bisect_left(shelf.firsts, (old,))]
             if pool.fronts:

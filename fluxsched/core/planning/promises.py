@@ -203,7 +203,7 @@ class Promises(Backfill):
         keys = {key.id: key for some in firsts for key in some}
         if not pools.several and keys:
             return list(keys.values())
-        for pool in pools.all.values():
+        for pool in pools.all:
             if pool.fronts and pools.leads_its_queue(head := pool.fronts[0], pool):
                 keys[head.id] = head
         for entry in [each.entry for job, each in self.planned_starts.items() if job not in keys]:
