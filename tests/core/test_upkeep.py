@@ -4,6 +4,7 @@ import pytest
 from pyroaring import BitMap
 
 from fluxsched.core import POLICIES, AccountSettings, JobState, Refused, events, status
+from fluxsched.core.model.changes import Released
 from fluxsched.core.model.job_state import TRANSITIONS
 from fluxsched.formats.jobspec import parse_jobspec
 from fluxsched.formats.resource_set import Entry
@@ -146,3 +147,26 @@ def test_a_floor_is_not_kept_on_cores_that_a_paused_job_lends():
     world.free(member)
     assert not victim.stopped
     assert world.submit("slot/core", user=2).state == "waiting"
+
+
+def test_a_new_time_limit_wakes_no_more_jobs_after_a_snapshot_than_before():
+    world = World(FOUR, policy="conservative")
+    job, _ = world.run("slot/core=4", 500), world.run(nodes(3), 600)
+    assert world.submit(nodes(2)).state == world.submit("slot/core=5").state == "waiting"
+    world.split()
+    released = []
+    world.twin.state.changes.subscribe(released.append, Released)
+    world.tell(events.Expire(job.id, START + 400))
+    assert released == []
+
+
+def test_pools_that_outlive_a_snapshot_still_find_their_jobs():
+    world = World(machine(("0-39", "0-7")))
+    first = [world.run(nodes(1), constraints={"ranks": [str(rank)]}) for rank in range(40)]
+    second = [world.submit(nodes(1), constraints={"ranks": [str(rank)]}) for rank in range(4, 40)]
+    world.split()
+    assert len(world.core.state.pending.pools.all) == 36
+    late = world.submit(nodes(1), constraints={"ranks": ["0-1"]})
+    for job in first:
+        world.free(job)
+    assert [job.ranks for job in [late, *second]] == [[0], *([rank] for rank in range(4, 40))]

@@ -1,8 +1,10 @@
 """A job manager for tests of the core. It keeps its own books, in plain sets, and checks every decision."""
 
 from collections import Counter
+from copy import deepcopy
 from math import inf
 
+from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core import Annotator, Core, Settings, explain_wait, finish
@@ -122,6 +124,7 @@ class World:
                 assert self.twin.decide(self.now) == decisions, (
                     "a core restored from a snapshot decides otherwise"
                 )
+                assert self.twin._budget.steps == self.core._budget.steps, "its turns would end elsewhere"
             self.batches.append([self.jobs[each.id] for each in decisions if isinstance(each, d.Grant)])
             answers = [answer for decision in decisions if (answer := self._carry_out(decision))]
             self.core.check(caches=True)
@@ -249,7 +252,8 @@ class World:
 
     def split(self):
         """From here on, a second core that was made from a snapshot must decide alike."""
-        self.twin = Core.from_snapshot(self.core.snapshot())
+        snapshot = self.core.snapshot()
+        self.twin = Core.from_snapshot(replace(snapshot, tenures=deepcopy(snapshot.tenures)))  # as if stored
         self.settle()
 
     def annotate(self):

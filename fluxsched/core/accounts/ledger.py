@@ -44,6 +44,7 @@ class SavedAccount(Struct, array_like=True, gc=False):
     user: int
     average: float
     since: float
+    share: float = 0.0
 
 
 def is_firm(ask: Ask | None) -> bool:
@@ -155,7 +156,7 @@ class Ledger:
         """With `now`, for a ledger whose accounts may hold other jobs than they did until then."""
         accounts = (each for each in self.tree.accounts.values() if each.weight)
         if now is None:
-            return [SavedAccount(*each.key, each.average, each.since) for each in accounts]
+            return [SavedAccount(*each.key, each.average, each.since, each.share) for each in accounts]
         return [SavedAccount(*each.key, each.average_at(now, self.settings), now) for each in accounts]
 
     def load(self, saved: Iterable[SavedAccount]) -> None:
@@ -164,4 +165,4 @@ class Ledger:
             if not each.team or each.team in self.directory.teams:
                 self.tree.team(each.team) if each.kind == "team" else self.tree.leaf(each.team, each.user)
                 if account := self.tree.accounts.get((each.kind, each.team, each.user)):
-                    account.average, account.since = each.average, each.since
+                    account.average, account.since, account.share = each.average, each.since, each.share

@@ -73,8 +73,9 @@ class Core:
 
     @property
     def at_rest(self) -> bool:
-        """Whether it has caught up with the last change of the machine or the settings, and told all."""
-        return not (self._rechecks.stale or self._rechecks.unfiled or self.undelivered)
+        """Whether it has caught up with the last change of the machine, settings or shares, and told all."""
+        ageing = (shared := self.state.pending.shared) and shared.outdated
+        return not (self._rechecks.stale or self._rechecks.unfiled or ageing or self.undelivered)
 
     def take_holding_changes(self) -> list[HoldingChange]:
         """Those since the last call. It keeps none until the first call, and no decision depends on them."""

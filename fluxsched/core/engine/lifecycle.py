@@ -136,6 +136,7 @@ class Lifecycle:
                 self.holdings.learn_from(job)
         elif job.placement.ranks != kept:
             self.holdings.shrink_to(job, job.placement.on(kept))
+            self.preemption.candidates.resize(job)
             self.ending(job)
 
     def ending(self, job: RunningJob) -> None:

@@ -81,6 +81,9 @@ def take_apart(lifecycle: Lifecycle, all_gangs: bool = False) -> Unbuilt:
     for entry in nominees:
         entry.move(PARKED)
     gangs.disband(unsettled)
+    if state.pending.shared:  # a snapshot has the shares, and not what is due to change in the order
+        state.pending.shared.renew()
+        state.pending.reorder(state.now)
     return unbuilt
 
 
@@ -128,8 +131,6 @@ def rebuild(lifecycle: Lifecycle, unbuilt: Unbuilt) -> None:
         for plan in unbuilt.planned_starts
         if (entry := entry_of(plan))
     )
-    if state.pending.shared:
-        state.pending.shared.renew()
     preemption.reset()
 
 
@@ -231,6 +232,8 @@ def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:
         lifecycle.gangs.settle(
             list(filter(None, map(jobs.waiting.get, gang.waiting))), gang.members, gang.urgent
         )
+    if ledger:
+        ledger.changed.clear()
     return unbuilt
 
 

@@ -63,6 +63,12 @@ class Candidates:
         if each := self.all.pop(job, None):
             self._count(each, -1)
 
+    def resize(self, job: RunningJob) -> None:
+        if each := self.all.get(job.id):
+            self._count(each, -1)
+            _, each.cores, each.gpus = self._state.cluster.totals(job.placement)
+            self._count(each, 1)
+
     def prioritize(self, job: RunningJob, priority: int) -> None:
         if each := self.all.get(job.id):
             self._count(each, -1)

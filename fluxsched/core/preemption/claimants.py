@@ -17,7 +17,7 @@ from fluxsched.core.model.changes import Change
 from fluxsched.core.model.teams import NODES
 from fluxsched.core.pending.pending_jobs import Joined, Left, Reordered
 from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
-from fluxsched.core.pending.shared_class import Branch, SharedClass
+from fluxsched.core.pending.shared_class import Branch, Place, SharedClass
 from fluxsched.core.pending.shared_order import SharedOrder
 from fluxsched.core.preemption.victims import Preemptible
 
@@ -156,7 +156,9 @@ class Claimants:
     def other_owners(self, job_class: SharedClass) -> list[QueueEntry]:
         """The first owner under each parent, but for the class's first entry: siblings can take the same."""
         found: dict[Account | None, QueueEntry] = {}
-        inner, has_parents = list(job_class.roots), self._ledger.directory.depth > 1
+        # The roots are in the order of past events, which a snapshot does not keep.
+        inner = sorted((root for root in job_class.roots if root.places), key=_first_place, reverse=True)
+        has_parents = self._ledger.directory.depth > 1
         while inner:
             branch: Branch = inner.pop()
             for place in branch.places[:_MOST_BRANCHES]:
@@ -171,3 +173,7 @@ class Claimants:
         if first and first.payer and self.is_owner(first):
             found.pop(first.payer.account.team.parent, None)
         return list(found.values())
+
+
+def _first_place(branch: Branch) -> Place:
+    return branch.places[0]

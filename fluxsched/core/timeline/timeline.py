@@ -87,7 +87,7 @@ class Timeline:
     def rebook(self, owner: Owner, end: float, placement: Placement, units: UnitCount = UNCOUNTED) -> None:
         """Hold something that no plan has chosen, in place of whatever the owner had."""
         old = self.allocations.get(owner)
-        if old and old.placement is placement:
+        if old and placement and old.placement == placement:  # two objects, after a snapshot
             self.retime(old, end)
             return
         if old:
