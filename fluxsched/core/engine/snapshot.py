@@ -75,8 +75,8 @@ def take_apart(lifecycle: Lifecycle, all_gangs: bool = False) -> Unbuilt:
     )  # fmt: skip
     state.planner.close()
     if ledger := state.ledger:
-        for nomination in nominations.values():
-            ledger.release(nomination.owner, state.now)
+        for owner in [*(each.owner for each in nominations.values()), *gangs.floors.open_gangs]:
+            ledger.release(owner, state.now)
     nominations.clear()
     for entry in nominees:
         entry.move(PARKED)

@@ -265,8 +265,14 @@ class SharedClass(JobClass):
         return (place[-2] for place in branch.in_turn(self._cost()))
 
     def freeze(self) -> list[list[SortKey]]:
-        alone = [key for line, key in self._firsts.items() if line.size == 1]
-        return [alone, *(block for line in self._firsts if line.size > 1 for block in line.freeze())]
+        """In the order of `entries`, which a class that is filled from them then has too."""
+        blocks: list[list[SortKey]] = [alone := []]
+        for line, key in self._firsts.items():
+            if line.size == 1:
+                alone.append(key)
+            else:
+                blocks += [*line.freeze(), alone := []]
+        return blocks
 
     def first_within(self, limit: float) -> SortKey | None:
         found = [root.first_within(limit) for root in self.roots if root.shortest <= limit]
