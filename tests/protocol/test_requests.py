@@ -139,7 +139,7 @@ def test_each_reply_goes_back_the_way_its_alloc_came(talk, monkeypatch):
         b'"constraints":' + b'{"not":[' * 100_000 + b"]}" * 100_000,
         b'"constraints":{"ranks":["0-4000000000"]}',
         b'"constraints":{"hostlist":["n[0-99999999999]"]}',
-        b'"other":' + b"[" * 100_000 + b"]" * 100_000,
+        b'"other":' + b"[" * 400_000 + b"]" * 400_000,  # Python 3.14 and later go as deep as the stack
     ],
     ids=lambda system: repr(system[:30]),
 )
