@@ -12,6 +12,7 @@ from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 
 _BLOCK = 256
 _NONE: set[int] = set()
+_ALL = {0}  # stands for the ids of all blocks
 
 
 class NodePool:
@@ -44,11 +45,13 @@ class Line:
         return chain.from_iterable(self._blocks)
 
     def freeze(self) -> list[list[SortKey]]:
-        """The keys as they are now, at the cost of one step a block: a block is copied before it changes."""
-        self._frozen = set(map(id, self._blocks))
-        return self._blocks.copy()
+        """The blocks, to be taken at once. Each then stays as it is, since the line changes only a copy."""
+        self._frozen = _ALL
+        return self._blocks
 
     def _thaw(self, at: int) -> None:
+        if self._frozen is _ALL:
+            self._frozen = set(map(id, self._blocks))
         if id(block := self._blocks[at]) in self._frozen:
             self._frozen.remove(id(block))
             self._blocks[at] = block.copy()
