@@ -84,6 +84,7 @@ class Site:
 
     def asked(self, job, user, system):
         self.terms[job] = user, system
+        self.granted.pop(job, None)  # a job that is queued again holds nothing of its earlier run
 
     def gpu_share(self, job):
         return self.terms[job][1]["sched"].get("gpu_share", 1) if job in self.terms else 1
