@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from math import inf
 
-from fluxsched.core import Evict, Grant, Hibernate
+from fluxsched.core import Continue, Evict, Grant, Hibernate
 from fluxsched.protocol.message import REQUEST
 
 ENDED = ("done", "cancelled", "denied")
@@ -95,6 +95,11 @@ class Holdings:
             self.changed(record)
 
 
+def _woken_to_end(decisions):
+    woken = {each.id for each in decisions if isinstance(each, Continue)}
+    return woken & {each.id for each in decisions if isinstance(each, Evict | Hibernate)}
+
+
 def _differing(first, second):
     return sorted(job for job in first | second if first.get(job) != second.get(job))
 
@@ -127,12 +132,12 @@ class Exchange:
                 self.up -= ids(news.get("down", "")) | ids(news.get("shrink", ""))
 
     def decided(self, decisions, core):
-        for decision in decisions:
+        for at, decision in enumerate(decisions):
             if isinstance(decision, Evict | Hibernate):
                 self.holdings.evicted.add(decision.id)
             elif isinstance(decision, Grant):
                 self._check_grant(decision, set(decision.placement.ranks))
-                self.holdings.site.check_grant(decision, core)
+                self.holdings.site.check_grant(decision, core, _woken_to_end(decisions[at:]))
         self._check_gangs([each.id for each in decisions if isinstance(each, Grant)])
 
     def _check_gangs(self, granted):

@@ -89,7 +89,8 @@ class Site:
     def gpu_share(self, job):
         return self.terms[job][1]["sched"].get("gpu_share", 1) if job in self.terms else 1
 
-    def check_grant(self, grant, core):
+    def check_grant(self, grant, core, woken_later):
+        """The core is as the turn left it. `woken_later` were still paused at the grant."""
         job, (user, system) = grant.id, self.terms[grant.id]
         entries = core.cluster.entries(grant.placement)
         for gpu in self.drained:
@@ -108,6 +109,7 @@ class Site:
             jobs = [each for each in core.running if each in self.granted and self.terms[each][0] in users]
             if kind in ("core", "kept"):  # a paused job has lent its cores
                 jobs = [each for each in jobs if status.state_of(core, each) not in STOPPED]
+                jobs = [each for each in jobs if each not in woken_later]
             held = sum(self.granted[each][kind] for each in jobs) if self.granted[job][kind] else 0
             require(held <= most + 1e-9, f"job {job} takes {what} to {held} ({kind}), over {most}")
 
