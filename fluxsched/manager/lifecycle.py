@@ -328,8 +328,12 @@ class Lifecycle:
         if record.gang:
             if not succeeded(record) and record.cause not in ("gang", "scale"):
                 self.end_gang_of(job, now, again=False)
-            if record.cause != "scale":
+            if not (record.cause == "scale" and self._scaled_to_zero(job.gang)):
                 self.forget_if_empty(job.gang)
+
+    def _scaled_to_zero(self, gang: GangKey) -> bool:
+        roles = self.templates.get(template_key(*gang), {})
+        return any(each.t_emptied is not None for each in roles.values())
 
     def forget_if_empty(self, gang: GangKey) -> None:
         """A gang's templates go with its last member, unless a client holds the gang."""

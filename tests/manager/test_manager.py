@@ -199,6 +199,20 @@ def test_a_gang_that_is_lost_whole_is_not_replaced():
     assert desk.told() == [("free", 1), ("free", 2)] and not desk.manager.templates
 
 
+def test_a_gang_is_over_when_its_last_member_was_being_scaled_away():
+    desk = Desk()
+    jobs = [member(desk, least=1), member(desk, least=1)]
+    desk.sent()
+    desk.hear(*(verdict(job, 0, R=resource_set("0", str(job.record.id), "")) for job in jobs))
+    jobs[1].has_holder = True
+    assert scale(desk.manager, 1000, Scale("g", 1), desk.now, 100).removed == [2]
+    desk.manager.release(jobs[0], desk.now)
+    assert jobs[1].record.state == "running"
+    desk.manager.release(jobs[1], desk.now)
+    with pytest.raises(ApiError, match="has no gang"):
+        scale(desk.manager, 1000, Scale("g", 1), desk.now, 100)
+
+
 def test_a_jobspec_too_deep_to_read_back_is_refused():
     deep = []
     for _ in range(300):
