@@ -32,8 +32,13 @@ class AsyncGang:
         self._events: deque[LeaseEvent] = deque()
         self._stirred, self._ready = asyncio.Event(), asyncio.Event()
         self._keeper = asyncio.create_task(self._keep())
-        self._keeper.add_done_callback(lambda _: self._stirred.set())
-        self._keeper.add_done_callback(lambda _: self._ready.set())
+        self._keeper.add_done_callback(self._keeper_ended)
+
+    def _keeper_ended(self, keeper: asyncio.Task[None]) -> None:
+        if not keeper.cancelled():
+            keeper.exception()  # the next call raises it, so asyncio need not log it
+        self._stirred.set()
+        self._ready.set()
 
     @property
     def members(self) -> dict[int, Job]:
