@@ -6,6 +6,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -87,7 +89,15 @@ async def _load_configuration() -> Configuration:
         source = f"the kubeconfig {path}" if has_file else "the pod's service account"
         raise FluxschedError(f"cannot read {source}: {shown(str(fault))}") from None
     found.disable_strict_ssl_verification = True  # kubectl takes the older clusters' certificates too
+    # aiohttp would read the environment and ~/.netrc again for each request, in a thread.
+    found.trust_env = False
+    found.proxy = found.proxy or _proxy_for(found.host)
     return found
+
+
+def _proxy_for(server: str) -> str | None:
+    url = urlsplit(server)
+    return None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
 
 
 class Client:

@@ -117,6 +117,28 @@ async def test_401_is_answered_once_with_fresh_credentials(script):
     assert [each.headers["Authorization"] for each in script.requests] == ["Bearer old", "Bearer new"]
 
 
+@pytest.mark.parametrize(("no_proxy", "proxied"), [("", True), ("localhost", False)])
+async def test_a_proxy_is_taken_from_the_environment_and_netrc_is_not(
+    script, tmp_path, monkeypatch, no_proxy, proxied
+):
+    server = script.server.replace("127.0.0.1", "localhost")
+    write_kubeconfig(script.kubeconfig, server, "token")
+    (tmp_path / "netrc").write_text("default login anonymous password none\n")
+    for name, value in {
+        "http_proxy": script.server,
+        "no_proxy": no_proxy,
+        "NETRC": tmp_path / "netrc",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    script.add({})
+    client = await Client.open()
+    await client.request("GET", "/things")
+    await client.close()
+    (request,) = script.requests
+    assert request.raw_path == f"{server if proxied else ''}/things"
+    assert request.headers["Authorization"] == "Bearer token"
+
+
 async def test_in_a_pod_the_service_account_is_used(tmp_path, monkeypatch):
     from kubernetes_asyncio.config import incluster_config
 
