@@ -31,7 +31,7 @@ class NodePool:
 class Line:
     """Sorted keys in blocks, each with its shortest duration, so that no search scans the jobs."""
 
-    __slots__ = ("_blocks", "_frozen", "_lasts", "_shortest", "first", "size")
+    __slots__ = ("_blocks", "_frozen", "_lasts", "_least", "_shortest", "first", "size")
 
     def __init__(self) -> None:
         self.first: SortKey | None = None
@@ -39,6 +39,7 @@ class Line:
         self._blocks: list[list[SortKey]] = []
         self._lasts: list[SortKey] = []  # of all blocks but the last
         self._shortest: list[float] = []
+        self._least = inf  # no entry is shorter, which answers most searches
         self._frozen: set[int] = _NONE
 
     def __iter__(self) -> Iterator[SortKey]:
@@ -59,6 +60,8 @@ class Line:
     def add(self, key: SortKey) -> None:
         duration = key.entry.duration
         self.size += 1
+        if duration < self._least:
+            self._least = duration
         if self.size == 1:
             self._blocks, self._shortest, self.first = [[key]], [duration], key
             return
@@ -101,11 +104,14 @@ class Line:
 
     def first_within(self, limit: float) -> SortKey | None:
         """The first entry whose duration is at most `limit`."""
+        if limit < self._least:
+            return None
         for block, shortest in zip(self._blocks, self._shortest, strict=True):
             if shortest <= limit:
                 for key in block:
                     if key.entry.duration <= limit:
                         return key
+        self._least = self.least_duration()
         return None
 
     def least_duration(self) -> float:
