@@ -91,7 +91,7 @@ async def _load_configuration() -> Configuration:
     found.disable_strict_ssl_verification = True  # kubectl takes the older clusters' certificates too
     # aiohttp would read the environment and ~/.netrc again for each request, in a thread.
     found.trust_env = False
-    found.proxy = found.proxy or _proxy_for(found.host)
+    found.proxy = found.proxy or _proxy_for(str(found.host))
     return found
 
 
