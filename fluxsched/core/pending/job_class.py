@@ -31,15 +31,15 @@ class NodePool:
 class Line:
     """Sorted keys in blocks, each with its shortest duration, so that no search scans the jobs."""
 
-    __slots__ = ("_blocks", "_frozen", "_lasts", "_least", "_shortest", "first", "size")
+    __slots__ = ("_blocks", "_frozen", "_lasts", "_shortest", "duration_bound", "first", "size")
 
     def __init__(self) -> None:
         self.first: SortKey | None = None
         self.size = 0
+        self.duration_bound = inf  # no entry is shorter, which answers most searches
         self._blocks: list[list[SortKey]] = []
         self._lasts: list[SortKey] = []  # of all blocks but the last
         self._shortest: list[float] = []
-        self._least = inf  # no entry is shorter, which answers most searches
         self._frozen: set[int] = _NONE
 
     def __iter__(self) -> Iterator[SortKey]:
@@ -60,8 +60,8 @@ class Line:
     def add(self, key: SortKey) -> None:
         duration = key.entry.duration
         self.size += 1
-        if duration < self._least:
-            self._least = duration
+        if duration < self.duration_bound:
+            self.duration_bound = duration
         if self.size == 1:
             self._blocks, self._shortest, self.first = [[key]], [duration], key
             return
@@ -103,19 +103,16 @@ class Line:
         self.first = self._blocks[0][0]
 
     def first_within(self, limit: float) -> SortKey | None:
-        """The first entry whose duration is at most `limit`."""
-        if limit < self._least:
+        """The first entry whose duration is at most `limit`. If none is, `duration_bound` is above it."""
+        if limit < self.duration_bound:
             return None
         for block, shortest in zip(self._blocks, self._shortest, strict=True):
             if shortest <= limit:
                 for key in block:
                     if key.entry.duration <= limit:
                         return key
-        self._least = self.least_duration()
+        self.duration_bound = min(self._shortest, default=inf)
         return None
-
-    def least_duration(self) -> float:
-        return min(self._shortest, default=inf)
 
     def shortest(self) -> SortKey | None:
         return self.first_within(min(self._shortest)) if self.size else None

@@ -116,7 +116,7 @@ class Branch:
         if self.line is not None:
             if key := self.line.first_within(limit):
                 return self.lift(self._in_line(key))
-            self.shortest = self.line.least_duration()
+            self.shortest = self.line.duration_bound
             return None
         best: Place | None = None
         for place in self.places:
