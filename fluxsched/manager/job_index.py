@@ -22,7 +22,7 @@ class Template(Struct):
     priority: int
     tied: bool = False  # it was scaled with `tie`
     end_together: bool = False
-    t_emptied: float | None = None  # when its gang lost its last member, and was kept all the same
+    t_emptied: float | None = None  # when its role was scaled to zero
 
 
 class Saved(Struct):
