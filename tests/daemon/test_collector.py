@@ -10,6 +10,7 @@ class Ring(list):
     pass
 
 keep_collections_short()
+gc.disable()  # or automatic collections freeze the ring in parts, and the last part may be quick
 before = gc.get_freeze_count()
 ring = Ring([] for _ in range(1_000_000))
 ring.append(ring)
