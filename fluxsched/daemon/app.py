@@ -14,12 +14,13 @@ import structlog
 from msgspec.structs import replace
 
 from fluxsched.api.schema import batch_messages, messages
-from fluxsched.api.schema.rpc import ApiError, Caller, Code
+from fluxsched.api.schema.rpc import ApiError, Caller, Code, Handlers
 from fluxsched.api.server.server import Server
 from fluxsched.api.server.unix_listener import UnixListener
 from fluxsched.api.transport.locations import SOCKET_NAME
 from fluxsched.api.transport.security import Security, check_endpoint, load_security
 from fluxsched.daemon.config import Config, changes_needing_restart, check_references, load_config
+from fluxsched.daemon.handshake_wait import after_handshake
 from fluxsched.daemon.job_managers.interface import JobManager
 from fluxsched.daemon.logs import configure_logs
 from fluxsched.daemon.metrics.counters import Counters
@@ -140,7 +141,7 @@ class Daemon:
             self._make_scheduler()
         job_manager.start()
         usage = UsageService(self, job_manager.embedded)
-        self.server.add(usage.handlers())
+        self._serve(usage.handlers())
         self.spawn(usage.run())
         counters = Counters(self.scheduler)
         self._metrics = MetricsPort(self.config.metrics, options.state_dir, counters, job_manager.embedded)
@@ -170,10 +171,14 @@ class Daemon:
             journal=config.journal.enabled,
         )
         for methods in (SchedulerMethods(scheduler, job_manager), SchedulerChanges(scheduler)):
-            self.server.add(methods.handlers())
+            self._serve(methods.handlers())
         self.spawn(
             scheduler.run(job_manager.connect, broker=job_manager.is_broker, begin=job_manager.conversation)
         )
+
+    def _serve(self, handlers: Handlers) -> None:
+        outside = None if self._job_manager.embedded else self.scheduler
+        self.server.add(after_handshake(outside, handlers) if outside else handlers)
 
     def _not_the_manager(self, caller: Caller, params: object) -> None:
         advice = self._job_manager.advice

@@ -346,6 +346,18 @@ async def test_a_taken_place_is_one_line_that_says_what_to_do(peer, spawn):
     assert daemon.returncode == 1 and "stop it" in line and ("--replace" in line) == peer.broker
 
 
+@pytest.mark.parametrize("method", ["reservations", "plan", "teams"])
+async def test_a_request_during_the_handshake_is_answered_once_that_is_through(peer, spawn, tmp_path, method):
+    readies = peer.withhold("job-manager.sched-ready")
+    spawn()
+    await peer.until(lambda: readies)
+    assert "code" in await call(peer, tmp_path, "submit")  # the socket is open
+    answer = asyncio.create_task(call(peer, tmp_path, method))
+    await asyncio.sleep(0.1)
+    peer.release("job-manager.sched-ready")
+    assert "code" not in await answer
+
+
 async def test_reservations_and_pauses_survive_kill_9(peer, spawn, tmp_path):
     daemon = spawn()
     await peer.until(lambda: peer.ready)

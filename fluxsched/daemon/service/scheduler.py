@@ -85,6 +85,11 @@ class SchedulerService:
     def core(self) -> Core | None:
         return self.conversation.core if self.conversation and self.conversation.ready else None
 
+    @property
+    def greeting(self) -> bool:
+        """Whether the job manager has begun to answer a handshake that is not yet through."""
+        return bool(self.conversation and self.conversation.core and not self.conversation.ready)
+
     def configure(self, settings: Settings) -> None:
         if self._session and self.conversation and self.conversation.core:
             self.tell(events.Configure(self._in_force(settings)))
