@@ -32,7 +32,7 @@ def _waits(trace: Trace, policy: str) -> list[tuple[float, float, float]]:
         asking = set()
         while due and trace.jobs[due[-1]].submit <= now:
             asking.add(due.pop() + 1)
-        for each in finish(upcoming(core, now)) if any(map(core.waiting.get, asking)) else ():
+        for each in finish(upcoming(core, now))[0] if any(map(core.waiting.get, asking)) else ():
             if each.job.id in asking and each.start is not None:
                 waiting[each.job.id] = each.start, predictor.likely(now, each.start) or each.start
                 predictor.told(each.job.id, now, each.start)

@@ -24,6 +24,7 @@ _CAUSES = {
     "busy": "busy",
     "reserved": "reserved",
 }
+_PARTIAL = "The daemon had no time to look all the way ahead, so a start shown may be out of date or missing."
 
 
 @click.command()
@@ -74,6 +75,8 @@ def _account(daemon: Daemon, account: wire.Why, now: float) -> Iterator[str]:
         "would start now": ", or ".join(variants),
     }
     yield from (f"  {name:<17}{text}" for name, text in lines.items() if text)
+    if account.partial:
+        yield _PARTIAL
 
 
 @click.command()
@@ -92,6 +95,8 @@ def plan(daemon: Daemon, limit: int, as_json: bool) -> None:
         show([*draw_plan(found, daemon, shutil.get_terminal_size((110, 24)).columns), LEGEND])
         if limit in (len(found.running), len(found.waiting)):
             show([f"Only the first {limit} running and waiting jobs are shown; see --limit."])
+        if found.partial:
+            show([_PARTIAL])
     else:
         show(["nothing runs, waits or is reserved"])
 

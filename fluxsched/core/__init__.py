@@ -27,7 +27,7 @@ from fluxsched.core.model.job_state import LEAVING, STOPPED, InvariantError, Job
 from fluxsched.core.model.orders import QueuedJob, QueueOrder, load_order
 from fluxsched.core.model.placement import NodeShare, Placement
 from fluxsched.core.model.settings import POLICIES, PolicyName, QueueSpec, Settings
-from fluxsched.core.model.slices import Slices, finish
+from fluxsched.core.model.slices import Late, Slices, finish
 from fluxsched.core.model.teams import AccountSettings, Limits, Team
 from fluxsched.core.policies.prediction import StartPredictor
 from fluxsched.core.queries import status, team_status
@@ -64,6 +64,7 @@ __all__ = [
     "InvariantError",
     "Inventory",
     "JobState",
+    "Late",
     "Limits",
     "NodeShare",
     "NodeType",

@@ -56,15 +56,17 @@ class RecordedCore(Core):
         finally:
             self._journal.add((DECIDE, now, *decisions))
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         """Hand the records to the operating system, and open a new segment if it is time.
 
         A large snapshot is written a part at a time, by `decide` too. Later records wait until it is whole.
+        Returns whether it has begun one.
         """
         self._journal.write()
-        if self._journal.wants_snapshot() and self.at_rest:
+        if due := self._journal.wants_snapshot() and self.at_rest:
             self._journal.begin(*self.checkpoint())
             self._journal.write()
+        return due
 
     def close(self) -> None:
         while self._journal.parts:

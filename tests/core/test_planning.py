@@ -8,7 +8,7 @@ from fluxsched.core.model import events as e
 from fluxsched.core.model.decisions import Refused
 from fluxsched.core.model.settings import POLICIES
 from fluxsched.core.policies import queues
-from fluxsched.core.queries.why import varied
+from fluxsched.core.queries.trials import varied
 from tests.core.brute_force import Want, fits, free_of, random_want, sizes_of
 from tests.core.test_state_machine import SEEDS, unlike_nodes
 from tests.core.world import START, World, machine, nodes

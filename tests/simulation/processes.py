@@ -130,12 +130,11 @@ class SchedulerProcess:
     def snapshot(self):
         if core := self.core:
             core.check(caches=True)
-            epoch = core.epoch
             if self.journal:
-                core.flush()
+                self.world.seen["snapshot"] += core.flush()
             elif core.at_rest:
                 core.snapshot()
-            self.world.seen["snapshot"] += core.epoch != epoch
+                self.world.seen["snapshot"] += 1
             self.alarm.set(self.world.now)
 
 

@@ -21,6 +21,8 @@ class Clock:
     def time(self):
         return self.world.now
 
+    monotonic = time
+
     def perf_counter(self):
         self._readings += 1
         return self._readings

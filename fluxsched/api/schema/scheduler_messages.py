@@ -63,6 +63,7 @@ class Why(Result):
     largest: Variant | None = None
     longest: Variant | None = None
     t_likely: float | None = None  # sooner than `t_estimate`, where jobs here tend to end before their limits
+    partial: bool = False  # looking ahead took too long: the estimate may be an earlier one, or missing
 
 
 class Reservation(Result):
@@ -133,6 +134,7 @@ class Plan(Result):
     running: list[Planned]
     waiting: list[Planned]
     reservations: list[Reservation]
+    partial: bool = False  # as in `why`, for the later of the waiting jobs
 
 
 class GangRole(Result, omit_defaults=False):

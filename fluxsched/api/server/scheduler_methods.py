@@ -4,7 +4,8 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable
-from itertools import chain, count
+from contextlib import closing
+from itertools import chain
 from typing import Protocol, TypeVar
 
 import msgspec
@@ -15,14 +16,24 @@ from fluxsched.api.schema.rpc import Caller, Handlers
 from fluxsched.api.server import scheduler_machine as machine
 from fluxsched.api.server import scheduler_views as views
 from fluxsched.api.server.scheduler_changes import Scheduler, core_of, unknown_job
-from fluxsched.core import Core, PendingJob, RunningJob, Slices, explain_wait, next_to_end, status, upcoming
+from fluxsched.core import (
+    Core,
+    Late,
+    PendingJob,
+    RunningJob,
+    Slices,
+    explain_wait,
+    next_to_end,
+    status,
+    upcoming,
+)
 from fluxsched.formats.targets import select_targets
 
 T = TypeVar("T")
 
 _SLICE = 0.001
 _RECORDS_A_SLICE = 500
-_TRIES = 5
+_PATIENCE = 3.0  # seconds for looking ahead, from the request on
 
 
 class JobManager(Protocol):
@@ -58,22 +69,27 @@ class SchedulerMethods:
     def _core(self) -> Core:
         return core_of(self._scheduler)
 
-    async def _in_slices(self, begin: Callable[[Core], Slices[T]]) -> T:
-        """Begins again if the machine changes meanwhile, and in the end does the work in one go."""
+    async def _in_slices(self, begin: Callable[[Core, Late], Slices[T]]) -> T:
+        """Begins again if the hardware changes. Once it is late, the little that is left is not sliced."""
+        deadline = time.monotonic() + _PATIENCE
+
+        def late() -> bool:
+            return time.monotonic() > deadline
+
         async with self._looking_ahead:
-            for tries in count(1):
+            while True:
                 core = self._core
-                epoch, work, began = core.epoch, begin(core), time.perf_counter()
-                while core.epoch == epoch:
-                    try:
-                        next(work)
-                    except StopIteration as done:
-                        result: T = done.value
-                        return result
-                    if tries < _TRIES and time.perf_counter() - began > _SLICE:
-                        await asyncio.sleep(0)
-                        began = time.perf_counter()
-        raise AssertionError
+                epoch, began = core.epoch, time.perf_counter()
+                with closing(begin(core, late)) as work:
+                    while core.epoch == epoch:
+                        try:
+                            next(work)
+                        except StopIteration as done:
+                            result: T = done.value
+                            return result
+                        if time.perf_counter() - began > _SLICE and not late():
+                            await asyncio.sleep(0)
+                            began = time.perf_counter()
 
     def job(self, caller: Caller, wish: api.JobRef) -> api.Job:
         if (job := self._core.job(wish.id)) is None:
@@ -119,19 +135,19 @@ class SchedulerMethods:
 
     async def why(self, caller: Caller, wish: wire.AnyJob) -> wire.Why:
         job_id = wish.id
-        known = await self._in_slices(lambda core: self._why(core, job_id))
+        known = await self._in_slices(lambda core, late: self._why(core, job_id, late))
         if known:
             return self._manager.amend_why(known)
         if outside := await self._manager.outside_job(job_id):
             return outside
         raise unknown_job(job_id)
 
-    def _why(self, core: Core, job_id: int) -> Slices[wire.Why | None]:
+    def _why(self, core: Core, job_id: int, late: Late) -> Slices[wire.Why | None]:
         if (job := core.job(job_id)) is None:
             return None
         if isinstance(job, RunningJob):
             return wire.Why(job_id, views.state_of(core, job), status.running_reason(core, job_id))
-        explanation = msgspec.to_builtins((yield from explain_wait(core, job, time.time())))
+        explanation = msgspec.to_builtins((yield from explain_wait(core, job, time.time(), late)))
         why = msgspec.convert({"id": job_id, "state": "pending", **explanation}, wire.Why)
         why.t_likely = self._likely(why.t_estimate)
         return why
@@ -141,7 +157,7 @@ class SchedulerMethods:
 
     async def plan(self, caller: Caller, wish: wire.PlanWish) -> wire.Plan:
         now = time.time()
-        waiting = await self._in_slices(lambda core: upcoming(core, now))
+        waiting, partial = await self._in_slices(lambda core, late: upcoming(core, now, wish.limit, late))
         core = self._core
         running = [views.planned_running(core, job) for job in next_to_end(core, wish.limit)]
         for row in running:
@@ -150,8 +166,9 @@ class SchedulerMethods:
         return wire.Plan(
             now,
             sorted(running, key=lambda row: row.end or math.inf),
-            [views.planned_waiting(each, self._likely(each.start)) for each in waiting[: wish.limit]],
+            [views.planned_waiting(each, self._likely(each.start)) for each in waiting],
             views.reservations(core),
+            partial,
         )
 
     def reservations(self, caller: Caller, wish: api.Nothing) -> wire.Reservations:

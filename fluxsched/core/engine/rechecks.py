@@ -34,6 +34,7 @@ class Rechecks:
     def machine_changed(self) -> None:
         """No shape can be trusted."""
         state = self._state
+        state.epoch += 1
         self._lifecycle.preemption.nominations.requeue(state.cluster.ranks)
         self.prune()
         self.stale = dict.fromkeys(state.pending.classes.values(), True)
@@ -59,7 +60,6 @@ class Rechecks:
         state.pending.prune()
         state.shapes.keep(state.pending.classes)
         state.timeline.nodes_changed()
-        state.epoch += 1
         self.stale = {job_class: resolve for job_class, resolve in self.stale.items() if job_class.size}
 
     def _recheck(self, job_class: JobClass, resolve: bool) -> None:

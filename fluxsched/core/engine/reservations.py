@@ -38,7 +38,6 @@ class Reservations:
             calendar.remove(each)
         for each in new:
             calendar.add(each)
-        self._state.epoch += 1
         self._rechecks.nodes_changed(union(each.ranks for each in (*old, *new)))
         if (
             before != named & calendar.users.keys()

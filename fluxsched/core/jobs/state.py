@@ -26,7 +26,7 @@ class SchedulerState:
         self.settings = settings
         self.cluster = cluster
         self.now = 0.0
-        self.epoch = 0  # rises when what no query copies changes: hardware, shapes, calendar or settings
+        self.epoch = 0  # rises when the hardware changes, which no query copies, and as shapes follow it
         self.timeline = Timeline(cluster)
         self.changes = self.timeline.changes
         self.ledger = accounting.open_ledger(settings.accounts, cluster)

@@ -60,7 +60,7 @@ class Annotator:
                 return
 
     def _front_notes(self, now: float) -> Iterator[list[Annotation] | None]:
-        lined_up = yield from estimates(self._core, now)
+        lined_up = (yield from estimates(self._core, now)).starts
         front: set[int] = set()
         notes: list[Annotation] = []
         for count, (job, text, estimate) in enumerate(self._texts(lined_up, now), 1):

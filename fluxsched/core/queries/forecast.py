@@ -1,7 +1,7 @@
 """Looks ahead by running the planner itself on a frozen copy, with every job running to its limit."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from math import inf
 
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.jobs import accounting
+from fluxsched.core.jobs.job import PendingJob
 from fluxsched.core.matching.matcher import Fit
 from fluxsched.core.matching.search import Budget
 from fluxsched.core.model.allocation import FOREVER, JOB, Owner
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.model.slices import Slices
+from fluxsched.core.model.slices import Late, Slices, unless_late
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.planning.planner import Planner
 from fluxsched.core.policies.queues import Queues
@@ -47,9 +48,33 @@ def run_now(
         yield
 
 
-def forecast(plan: PlanInput, until: int | None = None) -> Slices[dict[int, Start]]:
-    """When and where each entry should start. It may stop once the entry `until` has."""
+class Forecast(Struct):
+    starts: dict[int, Start]
+    partial: bool  # its time ran out, so an entry without a start may yet have one
+
+    def time_of(self, plan: PlanInput, entry: int, job: PendingJob) -> float | None:
+        """No job outlasts the instance. Where that has no end, nor has the wait for a job without a limit."""
+        if (start := self.starts.get(entry)) is None:
+            told = job.told.estimate if self.partial and job.told else None
+            return told and max(told, plan.now)
+        lifetime = plan.timeline.cluster.expiration
+        if start.time >= FOREVER:
+            return lifetime or None
+        return min(start.time, lifetime) if lifetime > plan.now else start.time
+
+
+def forecast(plan: PlanInput, wanted: Sequence[int], late: Late) -> Slices[Forecast]:
+    """When and where the `wanted` entries should start, and at least those that start before them."""
     starts: dict[int, Start] = {}
+    through = yield from unless_late(_play(plan, starts, wanted), late)
+    for each in plan.preemptors:
+        job, time = each.planned.entry.id, each.planned.start
+        if job not in starts or time <= starts[job].time:
+            starts[job] = Start(time, each.planned.witness, each.victims)
+    return Forecast(starts, partial=not through)
+
+
+def _play(plan: PlanInput, starts: dict[int, Start], wanted: Sequence[int]) -> Slices[bool]:
     promises = plan.planned_starts if plan.promising else {}
     if plan.cut or not all(entry.id in promises for entry in plan.entries):
         with closing((yield from fork(plan, promise_all=True))) as planner:
@@ -58,15 +83,11 @@ def forecast(plan: PlanInput, until: int | None = None) -> Slices[dict[int, Star
                 yield from run_now(planner, plan.now, starts, {})
                 promises = planner.backfill.promises()
             else:
-                yield from _run_on(planner, plan, starts, until)
+                yield from _run_on(planner, plan, starts, wanted)
     starts |= {job: Start(each.start, each.witness) for job, each in promises.items()}
     if plan.promising and plan.accounts and plan.accounts.model.directory.resources:
-        starts |= yield from _as_quotas_allow(plan, starts, until)
-    for each in plan.preemptors:
-        job, time = each.planned.entry.id, each.planned.start
-        if job not in starts or time <= starts[job].time:
-            starts[job] = Start(time, each.planned.witness, each.victims)
-    return starts
+        starts |= yield from _as_quotas_allow(plan, starts, wanted)
+    return True
 
 
 def _apply_cut(planner: Planner, plan: PlanInput) -> Slices[None]:
@@ -78,7 +99,7 @@ def _apply_cut(planner: Planner, plan: PlanInput) -> Slices[None]:
 
 
 def _as_quotas_allow(
-    plan: PlanInput, promised: dict[int, Start], until: int | None
+    plan: PlanInput, promised: dict[int, Start], wanted: Sequence[int]
 ) -> Slices[dict[int, Start]]:
     """Promises know only the quotas as they are now. Where one may bar an entry by then, it starts later.
 
@@ -92,7 +113,7 @@ def _as_quotas_allow(
         doubtful = _over_bounds_together(planner, plan.entries, promised)
         yield from _apply_cut(planner, plan)
         if doubtful:
-            yield from _run_on(planner, plan, played, until)
+            yield from _run_on(planner, plan, played, wanted)
     return {
         job: start
         for job, start in played.items()
@@ -117,12 +138,17 @@ def _over_bounds_together(
     return doubtful
 
 
-def _run_on(planner: Planner, plan: PlanInput, starts: dict[int, Start], until: int | None) -> Slices[None]:
+def _run_on(
+    planner: Planner, plan: PlanInput, starts: dict[int, Start], wanted: Sequence[int]
+) -> Slices[None]:
     timeline, now, shared = planner.timeline, plan.now, planner.pending.shared
     apart = plan.accounts.ends if plan.accounts else {}
     ends = sorted(((end, owner) for owner, end in apart.items()), reverse=True)
-    while planner.pending.size and until not in starts:
+    missing = list(wanted)
+    while planner.pending.size and missing:
         yield from run_now(planner, now, starts, plan.further)
+        while missing and missing[-1] in starts:
+            missing.pop()
         window = timeline.calendar.next_change(now)
         later = min(timeline.by_end[0].end if timeline.by_end else inf, planner.wake_at, window)
         later = min(later, ends[-1][0]) if ends else later
@@ -139,13 +165,3 @@ def _run_on(planner: Planner, plan: PlanInput, starts: dict[int, Start], until: 
             yield
         while shared and ends and ends[-1][0] <= now:
             shared.ledger.release(ends.pop()[1], now)
-
-
-def shown_time(plan: PlanInput, start: Start | None) -> float | None:
-    """No job outlasts the instance. Where that has no end, nor has the wait for a job without a limit."""
-    if start is None:
-        return None
-    lifetime = plan.timeline.cluster.expiration
-    if start.time >= FOREVER:
-        return lifetime or None
-    return min(start.time, lifetime) if lifetime > plan.now else start.time

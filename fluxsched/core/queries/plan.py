@@ -11,10 +11,11 @@ from fluxsched.core.jobs.job import PendingJob, RunningJob
 from fluxsched.core.matching.need import Size
 from fluxsched.core.model.allocation import FOREVER, JOB
 from fluxsched.core.model.job_state import QUEUED
-from fluxsched.core.model.slices import Slices
+from fluxsched.core.model.slices import Late, Slices, never_late
 from fluxsched.core.pending.queue_entry import QueueEntry
-from fluxsched.core.queries.forecast import forecast, shown_time
+from fluxsched.core.queries.forecast import forecast
 from fluxsched.core.queries.plan_input import find_preemptors, freeze
+from fluxsched.core.queries.reasons import entry_of
 
 
 class Upcoming(Struct):
@@ -26,18 +27,32 @@ class Upcoming(Struct):
     end: float | None
 
 
-def estimates(core: Core, now: float) -> Slices[list[tuple[QueueEntry, float | None]]]:
+class Estimates(Struct):
+    starts: list[tuple[QueueEntry, float | None]]
+    partial: bool
+
+
+def estimates(core: Core, now: float, limit: int | None = None, late: Late = never_late) -> Slices[Estimates]:
     """The nominees, and those of the first entries that still wait, each with when it should start."""
     plan = freeze(core, now, (yield from find_preemptors(core, now)))
     yield
-    starts = yield from forecast(plan)
-    nominees = [(each.entry, each.due(core.state.jobs)) for each in core.preemption.nominations.values()]
-    queued = [(entry, shown_time(plan, starts.get(entry.id))) for entry in plan.live if entry.state is QUEUED]
-    return [*nominees, *queued]
+    wanted = [entry.id for entry in plan.entries[:limit]]
+    found = yield from forecast(plan, wanted, late)
+    starts: list[tuple[QueueEntry, float | None]] = [
+        (each.entry, each.due(core.state.jobs)) for each in core.preemption.nominations.values()
+    ]
+    for job in filter(None, map(core.waiting.get, wanted)):  # by id, since it may have been filed anew
+        if (entry := entry_of(core, job)) and entry.id == job.id and entry.state is QUEUED:
+            starts.append((entry, found.time_of(plan, entry.id, job)))
+    return Estimates(starts, found.partial)
 
 
-def upcoming(core: Core, now: float) -> Slices[list[Upcoming]]:
-    return [_upcoming(entry, start) for entry, start in (yield from estimates(core, now))]
+def upcoming(
+    core: Core, now: float, limit: int | None = None, late: Late = never_late
+) -> Slices[tuple[list[Upcoming], bool]]:
+    """The first in line, and whether the time ran out before all had their starts."""
+    found = yield from estimates(core, now, limit, late)
+    return [_upcoming(entry, start) for entry, start in found.starts[:limit]], found.partial
 
 
 def _upcoming(entry: QueueEntry, start: float | None) -> Upcoming:

@@ -40,8 +40,7 @@ class PlanInput(Struct):
     settings: Settings
     queues: Queues
     timeline: Timeline  # a copy, with the nodes that were up
-    live: list[QueueEntry]  # the first entries in line, only for checking a result against them
-    entries: list[QueueEntry]  # their copies
+    entries: list[QueueEntry]  # copies of the first in line
     further: dict[int, list[QueueEntry]]  # copies of each queued gang's members above its minimum
     promising: bool
     planned_starts: dict[int, PlannedStart]
@@ -95,7 +94,7 @@ def freeze(core: Core, now: float, preemptors: list[Preemptor], about: QueueEntr
                 end = min(each.planned.start, held.end)
                 cut.setdefault(owner, [Allocation(end, owner, held.placement, UNCOUNTED)])
     return PlanInput(
-        now, state.settings, state.queues, state.timeline.copy(), live, list(map(twin_of, live)),
+        now, state.settings, state.queues, state.timeline.copy(), list(map(twin_of, live)),
         _further_members(core, live), backfill.promising, dict(backfill.promises()), preemptors, cut,
         _accounts(core, state.ledger, now, cut) if state.ledger else None,
     )  # fmt: skip

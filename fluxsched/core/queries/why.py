@@ -1,47 +1,36 @@
 """The whole explanation of one job's wait."""
 
-from collections.abc import Callable
-from contextlib import closing
 from itertools import islice, pairwise
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 from pyroaring import BitMap
 
 from fluxsched.core.accounts.gauge import Gauge
 from fluxsched.core.engine.core import Core
-from fluxsched.core.jobs.job import PendingJob, public_fields
+from fluxsched.core.jobs.job import PendingJob
 from fluxsched.core.matching.denial import describe
 from fluxsched.core.matching.need import leaves
-from fluxsched.core.matching.search import UNBOUNDED, Budget
-from fluxsched.core.matching.shape import Shape, ShapeScope
+from fluxsched.core.matching.shape import Shape
 from fluxsched.core.model.allocation import FOREVER, JOB
-from fluxsched.core.model.job_state import NOMINATED, PARKED
+from fluxsched.core.model.job_state import NOMINATED
 from fluxsched.core.model.placement import Placement
-from fluxsched.core.model.slices import Slices
+from fluxsched.core.model.slices import Late, Slices, never_late, unless_late
 from fluxsched.core.pending.queue_entry import QueueEntry
-from fluxsched.core.planning.planner import Planner
-from fluxsched.core.queries.forecast import Start, forecast, run_now, shown_time
+from fluxsched.core.queries.forecast import Start, forecast
 from fluxsched.core.queries.plan_input import (
     Accounts,
     PlanInput,
     find_preemptors,
-    fork,
     freeze,
-    twin_for,
     twin_of,
 )
 from fluxsched.core.queries.quota_reasons import about_lending, barred_reason, barrier_of
 from fluxsched.core.queries.reasons import entry_of, plain_reason, reason
+from fluxsched.core.queries.trials import Question, Trials, Variant, run_trials
 from fluxsched.core.timeline.timeline import PlannedStart, Timeline
-from fluxsched.core.timeline.witness import Starts, hidden
-from fluxsched.formats.count import Count
-from fluxsched.formats.request import Ask
+from fluxsched.core.timeline.witness import hidden
 
 MOST_BLOCKERS = 20
-_PROBE = 2**64  # the id of a job that is only tried
-_MARGIN = 0.02  # of a variant's time limit, for the time that it takes to submit it
-_LEAST_MARGIN = 5.0
 
 
 class NodeCounts(Struct):
@@ -56,14 +45,6 @@ class NodeCounts(Struct):
     free: int
 
 
-class Variant(Struct):
-    """The job with its outermost count and its time limit changed, such that a new one would start now."""
-
-    type: str
-    count: int
-    duration: float  # 0: no limit
-
-
 class Explanation(Struct):
     reason: str
     needs: str
@@ -73,9 +54,10 @@ class Explanation(Struct):
     ahead: list[int] = field(default_factory=list)  # the waiting jobs that it waits for
     largest: Variant | None = None
     longest: Variant | None = None
+    partial: bool = False  # its time ran out
 
 
-def explain_wait(core: Core, job: PendingJob, now: float) -> Slices[Explanation]:
+def explain_wait(core: Core, job: PendingJob, now: float, late: Late = never_late) -> Slices[Explanation]:
     """It tells how things were at one moment. The job may have left the queue by the end."""
     state, pending = core.state, core.state.pending
     preemptors = yield from find_preemptors(core, now)
@@ -103,30 +85,23 @@ def explain_wait(core: Core, job: PendingJob, now: float) -> Slices[Explanation]
     entry = twin_of(entry)
     if aside:  # it may still be filed under the accounts before these
         entry.payer = state.ledger.payer_of(job.ask, job.user) if state.ledger else None
-    with closing((yield from fork(plan, beyond))) as planner:
-        if foreseen:
-            planner.backfill.foresee = lambda head, pool: foreseen.get(head.id)
-        entry = twin_for(planner.pending, entry)
-        pool = planner.pending.class_of(entry).pool if in_fork and not aside else None
-        protected = planner.protected(entry.key(), pool, now) if pool else None
-        explanation = Explanation(
-            text, needs, _count_nodes(planner.timeline, entry.shape, entry, now, protected or [])
-        )
-        if not aside:
-            starts = yield from forecast(plan, until=entry.id)
-            explanation.running, explanation.ahead = _blockers(plan, entry, starts)
-            if barrier and plan.accounts:
-                explanation.running, explanation.ahead = _counted_in(plan, plan.accounts, barrier), []
-            explanation.t_estimate = shown_time(plan, starts.get(entry.id))
-        if not job.ask.gang:
-            explanation.largest, explanation.longest = yield from _variants(
-                core, planner, job, entry, scope, now
-            )
-        if barrier and not barrier.hard and entry.payer:
-            yield from run_now(planner, now, {}, {})
-            entry.id, entry.payer = _PROBE, entry.payer.ledger.like(entry.payer, firm=False)
-            if _starts_now(planner, entry, now):
-                explanation.reason += "; this job could start now if it were preemptible"
+    may_borrow = bool(barrier and not barrier.hard)
+    question = Question(job, entry, state.shapes, scope, beyond, foreseen, in_fork and not aside, may_borrow)
+    tried = yield from unless_late(run_trials(question, plan), late)
+    trials = tried or Trials()
+    if trials.starts_if_preemptible:
+        text += "; this job could start now if it were preemptible"
+    counts = _count_nodes(plan.timeline, entry.shape, entry, now, trials.protected)
+    explanation = Explanation(
+        text, needs, counts, largest=trials.largest, longest=trials.longest, partial=not tried
+    )
+    if not aside:
+        found = yield from forecast(plan, [entry.id], late)
+        explanation.running, explanation.ahead = _blockers(plan, entry, found.starts)
+        if barrier and plan.accounts:
+            explanation.running, explanation.ahead = _counted_in(plan, plan.accounts, barrier), []
+        explanation.t_estimate = found.time_of(plan, entry.id, job)
+        explanation.partial |= found.partial
     return explanation
 
 
@@ -181,68 +156,3 @@ def _counted_in(plan: PlanInput, accounts: Accounts, gauge: Gauge) -> list[int]:
         if gauge in held.payer.account.on_chain and gauge.resource in held.footprint.amounts
     )
     return list(islice(running, MOST_BLOCKERS))
-
-
-def _starts_now(planner: Planner, probe: QueueEntry, now: float) -> bool:
-    """It leaves the fork as it was."""
-    pending, promises = planner.pending, list(planner.backfill.promises().values())
-    pending.add(probe)
-    pending.reorder(now)
-    key, pool = probe.key(), pending.class_of(probe).pool
-    fits = pending.in_line(probe) and probe.shape.may_fit(planner.timeline.view, pool.usable)
-    verdict = fits and planner.admit(key, pool, pending.pools.leads(key, pool), now, Budget(UNBOUNDED))
-    pending.remove(probe)
-    if not planner.backfill.promising:
-        planner.backfill.adopt(promises)
-    if not isinstance(verdict, Starts):
-        return False
-    payer = probe.payer
-    return not (payer and payer.barrier(payer.ledger.footprint(planner.timeline.cluster.join(verdict.fit))))
-
-
-def varied(ask: Ask, variant: Variant) -> Ask:
-    first, *rest = ask.request.resources
-    resources = (replace(first, count=Count(variant.count, variant.count)), *rest)
-    return replace(ask, request=replace(ask.request, resources=resources), duration=variant.duration)
-
-
-def _variants(
-    core: Core, planner: Planner, job: PendingJob, twin: QueueEntry, scope: ShapeScope, now: float
-) -> Slices[tuple[Variant | None, Variant | None]]:
-    """The most of it that would start now with its time limit, and the longest limit for all of it."""
-    first, queue = job.ask.request.resources[0], core.state.queues[job.ask.queue]
-    yield from run_now(planner, now, {}, {})
-
-    def starts(count: int, duration: float) -> bool:
-        ask = varied(job.ask, Variant(first.type, count, duration))
-        shape = core.state.shapes.peek(ask.request, scope)
-        if shape.refusal or duration > queue.longest:
-            return False
-        probe = PendingJob(
-            _PROBE, PARKED, twin.priority, now, queue.duration(ask), shape, ask=ask, user=job.user
-        )
-        probe.rank = queue.rank(public_fields(probe, ask, shape, probe.duration))
-        probe.payer = twin.payer
-        return _starts_now(planner, twin_for(planner.pending, probe), now)
-
-    def most(top: int, test: Callable[[int], bool]) -> Slices[int]:
-        low = 0
-        while low < top:
-            middle = (low + top + 1) // 2
-            low, top = (middle, top) if test(middle) else (low, middle - 1)
-            yield
-        return low
-
-    def longest_for(count: int) -> Slices[Variant | None]:
-        if not count or not starts(count, 1):
-            return None
-        seconds = yield from most(int(limit or 2**31), lambda value: starts(count, value))
-        seconds = int(seconds - max(_LEAST_MARGIN, min(60, seconds * _MARGIN)))
-        return Variant(first.type, count, seconds) if seconds > 0 and starts(count, seconds) else None
-
-    count, limit = first.count.min, job.ask.duration
-    fewer = yield from most(count - 1, lambda value: starts(value, limit))
-    longest = yield from longest_for(count)
-    if not fewer and not longest:  # only one that is both smaller and shorter could start
-        longest = yield from longest_for((yield from most(count - 1, lambda value: starts(value, 1))))
-    return Variant(first.type, fewer, limit) if fewer else None, longest

@@ -2,9 +2,11 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from math import inf
 from typing import Any
+from weakref import WeakSet
 
 from msgspec import Struct
 from pyroaring import BitMap, FrozenBitMap
@@ -39,6 +41,15 @@ class Calendar:
         self._starts: list[float] = []
         self._openings: list[float] = []  # the starts of those for users
         self._ends_on: dict[tuple[FrozenBitMap, tuple[int, ...]], list[float]] = {}  # by nodes and users
+        self._frozen: FrozenCalendar | None = None  # until the next change
+        self._frozen_before: WeakSet[FrozenCalendar] = WeakSet()
+
+    def frozen(self) -> "FrozenCalendar":
+        """A copy that later changes leave alone."""
+        if self._frozen is None:
+            self._frozen = FrozenCalendar(self)
+            self._frozen_before.add(self._frozen)
+        return self._frozen
 
     @cached_property
     def _tree(self) -> Any:
@@ -52,6 +63,7 @@ class Calendar:
         return [*places, (self._openings, each.start)] if each.users else places
 
     def add(self, each: Reservation) -> None:
+        self._frozen = None
         self.reservations[each.name] = each
         self._tree.addi(each.start, each.end, each.name)
         self.users.update(each.users)
@@ -60,6 +72,9 @@ class Calendar:
         self.first_start = self._starts[0]
 
     def remove(self, each: Reservation) -> None:
+        self._frozen = None
+        for frozen in self._frozen_before:
+            frozen.keep(each)
         del self.reservations[each.name]
         self._tree.removei(each.start, each.end, each.name)
         if each.users:
@@ -85,7 +100,11 @@ class Calendar:
     def during(self, start: float, end: float) -> list[Reservation]:
         if end <= self.first_start:
             return []
-        return [self.reservations[found.data] for found in sorted(self._tree.overlap(start, end))]
+        return [self.reservations[found.data] for found in sorted(self._overlapping(start, end))]
+
+    def _overlapping(self, start: float, end: float) -> Iterable[Any]:
+        intervals: set[Any] = self._tree.overlap(start, end)
+        return intervals
 
     def barring(self, start: float, end: float, user: int | None) -> list[Reservation]:
         return [each for each in self.during(start, end) if user not in each.users]
@@ -112,3 +131,28 @@ class Calendar:
         return union(
             each.ranks for each in windows if user in each.users and each.start <= start and end <= each.end
         )
+
+
+class FrozenCalendar(Calendar):
+    """A tree takes long to copy, so it asks the live one, and its own has only what that has lost since."""
+
+    def __init__(self, live: Calendar) -> None:
+        self._live = live
+        self.reservations, self.users = live.reservations.copy(), live.users.copy()
+        self.first_start, self.ends = live.first_start, live.ends.copy()
+        self._starts, self._openings = live._starts.copy(), live._openings.copy()
+        self._ends_on = {alike: ends[-1:] for alike, ends in live._ends_on.items()}  # only the last is read
+
+    def frozen(self) -> "FrozenCalendar":
+        return self
+
+    def keep(self, removed: Reservation) -> None:
+        if self.reservations.get(removed.name) is removed:
+            self._tree.addi(removed.start, removed.end, removed.name)
+
+    def _overlapping(self, start: float, end: float) -> Iterable[Any]:
+        return [
+            found
+            for found in {*self._live._overlapping(start, end), *super()._overlapping(start, end)}
+            if (each := self.reservations.get(found.data)) and (each.start, each.end) == found[:2]
+        ]

@@ -46,11 +46,11 @@ class Timeline:
         self._stock: tuple[Unit, BitMap, int] | None = None  # a unit, the nodes not up, and the units up
 
     def copy(self) -> "Timeline":
-        """Without the planned starts and the listeners. It keeps the nodes up that are up now."""
+        """Without the planned starts and the listeners. Which nodes are up, and the calendar, stay as now."""
         twin = copy(self)
         twin.cluster, twin.changes, twin.view = copy(self.cluster), ChangeFeed(), self.view.copy()
         twin.allocations, twin.by_end, twin.planned_starts = self.allocations.copy(), self.by_end.copy(), {}
-        twin._units_in_use = UnitsInUse(self._units_in_use)
+        twin.calendar, twin._units_in_use = self.calendar.frozen(), UnitsInUse(self._units_in_use)
         return twin
 
     def hold(self, owner: Owner, end: float, placement: Placement, units: UnitCount = UNCOUNTED) -> None:

@@ -183,9 +183,9 @@ class SchedulerService:
         for listener in self.on_decisions:
             listener(decisions)
 
-    def flush_journal(self) -> None:
-        if self._recorded:
-            self._recorded.flush()
+    def flush_journal(self) -> bool:
+        """Returns whether it has begun a snapshot."""
+        return bool(self._recorded and self._recorded.flush())
 
     async def run(
         self,

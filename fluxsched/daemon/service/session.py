@@ -32,7 +32,7 @@ class Session:
         conversation: Conversation,
         link: Link,
         on_ready: Callable[[], None],
-        flush: Callable[[], None],
+        flush: Callable[[], bool],
         on_turn: list[Callable[[float], None]],
         predictor: StartPredictor,
     ) -> None:
@@ -45,7 +45,7 @@ class Session:
         self._alarm, self._unflushed = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.Handle | None = None
         self._timer_at = inf
-        self._flushed_epoch, self._last_turn = 0, 0.0
+        self._last_turn = 0.0
         self._fault: Exception | None = None
 
     async def run(self) -> None:
@@ -126,10 +126,8 @@ class Session:
         while await self._unflushed.wait():
             await asyncio.sleep(_FLUSH_DELAY)
             self._unflushed.clear()
-            self._flush()
-            if (core := self._conversation.core) and core.epoch != self._flushed_epoch:
-                self._flushed_epoch = core.epoch
-                self.wake()  # it may have begun a snapshot, which the next turns finish
+            if self._flush():
+                self.wake()  # the next turns finish its snapshot
 
     def _begin(self, core: Core) -> None:
         self._annotating = Annotating(core, self._annotate)
