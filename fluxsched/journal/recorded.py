@@ -11,7 +11,7 @@ from typing import Any
 import structlog
 from msgspec.structs import astuple, replace
 
-from fluxsched.core import Core, Decision, Event, Inventory, Refused, Settings, Snapshot, Waiting, events
+from fluxsched.core import Core, Decision, Event, Inventory, Refused, Settings, Snapshot, events
 from fluxsched.formats.request import Request
 from fluxsched.journal import records, segments
 from fluxsched.journal.records import DECIDE, EVENT, JOB, PART, REQUEST, SNAPSHOT
@@ -87,20 +87,14 @@ class _Writer:
         self._written = self._snapshot_size = 0  # bytes
         self._retry_at: float | None = None  # None while it records
 
-    def begin(self, snapshot: Snapshot, waiting: Iterator[Waiting]) -> None:
+    def begin(self, snapshot: Snapshot, lists: Mapping[str, Iterator[Any]]) -> None:
         self.stop(retry_at=None)
-        first = list(islice(waiting, _PART))
-        if len(first) + len(snapshot.running) < _PART:
-            self.add((SNAPSHOT, self._now, replace(snapshot, waiting=first)))
+        firsts = {field: list(islice(items, _PART)) for field, items in lists.items()}
+        if all(len(first) < _PART for first in firsts.values()):
+            self.add((SNAPSHOT, self._now, replace(snapshot, **firsts)))
         else:
-            lists: dict[str, Iterable[Any]] = {
-                "running": snapshot.running,
-                "tenures": snapshot.tenures,
-                "queued_gangs": snapshot.queued_gangs,
-                "waiting": chain(first, waiting),
-            }
-            self.add((SNAPSHOT, self._now, replace(snapshot, running=[], tenures=[], queued_gangs=[]), True))
-            self.parts = _parts(self._now, lists)
+            self.add((SNAPSHOT, self._now, snapshot, True))
+            self.parts = _parts(self._now, {field: chain(firsts[field], lists[field]) for field in lists})
         self._written, self._snapshot_size = 0, sum(map(len, self._pending))
 
     def stop(self, retry_at: float | None) -> None:

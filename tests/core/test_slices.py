@@ -90,10 +90,10 @@ def test_a_snapshot_is_of_its_moment_whenever_its_jobs_are_read(seed):
     rng = random.Random(seed)
     world = World(FOUR, policy=rng.choice(["easy", "swift"]))
     world.tell(*(world.offer(nodes(rng.randint(3, 4)), rng.randint(1, 9999)).submit for _ in range(600)))
-    expected = world.core.snapshot().waiting
-    _, waiting = world.core.checkpoint()
+    expected = world.core.snapshot()
+    _, lists = world.core.checkpoint()
     read = []
-    for at, record in enumerate(waiting):
+    for at, record in enumerate(lists["waiting"]):
         read.append(record)
         if at % 40 == 0:
             job = rng.choice(world.having("waiting"))
@@ -103,7 +103,8 @@ def test_a_snapshot_is_of_its_moment_whenever_its_jobs_are_read(seed):
             world.next_end()
         if at == 100:
             world.tell(events.Configure(Settings(policy=rng.choice(["sjbf", "swift"]))))
-    assert sorted(read, key=lambda each: each.id) == sorted(expected, key=lambda each: each.id)
+    assert sorted(read, key=lambda each: each.id) == sorted(expected.waiting, key=lambda each: each.id)
+    assert (list(lists["running"]), list(lists["tenures"])) == (expected.running, expected.tenures)
     assert Core.from_snapshot(world.core.snapshot()).waiting.size == len(world.having("waiting"))
 
 

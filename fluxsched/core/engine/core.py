@@ -1,6 +1,6 @@
 """The core: it takes events, each with its time, and returns decisions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from fluxsched.core.engine.invariants import check_caches, check_invariants
 from fluxsched.core.engine.lifecycle import Lifecycle
 from fluxsched.core.engine.machine import Machine
 from fluxsched.core.engine.rechecks import Rechecks
-from fluxsched.core.engine.records import Snapshot, Waiting
+from fluxsched.core.engine.records import Snapshot
 from fluxsched.core.engine.reservations import Reservations
 from fluxsched.core.gangs.gang import GangEntry
 from fluxsched.core.jobs import accounting
@@ -261,18 +261,18 @@ class Core:
         self._reservations.seen_until = -inf
         self.wake_at, self._rested, self._plain = self.state.now, False, False
 
-    def checkpoint(self) -> tuple[Snapshot, Iterator[Waiting]]:
-        """For a core that is `at_rest`. The snapshot's waiting jobs come apart, and may be read in slices."""
+    def checkpoint(self) -> tuple[Snapshot, snapshots.Lists]:
+        """For a core that is `at_rest`. The snapshot's long lists come apart, and may be read in slices."""
         unbuilt = snapshots.take_apart(self._lifecycle)
-        saved, waiting = snapshots.save(self._lifecycle, unbuilt)
+        saved, lists = snapshots.save(self._lifecycle, unbuilt)
         saved.hold_until, saved.restored = self._hold_until, list(self._restored or ())
         saved.recalled = self._restored is None
         self._rebuild(unbuilt)
-        return saved, waiting
+        return saved, lists
 
     def snapshot(self) -> Snapshot:
-        saved, waiting = self.checkpoint()
-        return replace(saved, waiting=list(waiting))
+        saved, lists = self.checkpoint()
+        return replace(saved, **{field: list(items) for field, items in lists.items()})
 
     @classmethod
     def from_snapshot(cls, snapshot: Snapshot) -> Self:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from math import inf
+from typing import Any
 
 from msgspec import Struct
 
@@ -36,6 +37,9 @@ from fluxsched.core.pending.queue_entry import NORMAL, URGENT, QueueEntry, SortK
 from fluxsched.core.planning.planner import Planner
 from fluxsched.core.preemption.nomination import Nomination
 from fluxsched.core.timeline.timeline import PlannedStart
+
+Lists = dict[str, Iterator[Any]]
+"""A snapshot's long lists, by field. They are of its moment, whenever they are read."""
 
 
 class Unbuilt(Struct):
@@ -158,8 +162,8 @@ def _paused(job: RunningJob) -> records.Paused:
     return records.Paused(job.state.value, job.deadline, job.note, job.by_hand)
 
 
-def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Waiting]]:
-    """For a state that is taken apart. The waiting jobs come apart from the rest, to be read at leisure."""
+def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Lists]:
+    """For a state that is taken apart. The long lists are empty in the snapshot, and come apart from it."""
     state, jobs = lifecycle.state, lifecycle.state.jobs
     settled = lifecycle.gangs.all.values()
     snapshot = Snapshot(
@@ -169,8 +173,8 @@ def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Wai
         now=state.now,
         hold_until=0.0,
         reservations=list(state.timeline.calendar.reservations.values()),
-        running=list(map(_running, jobs.running.values())),
-        tenures=list(map(_tenure, state.timeline.allocations.values())),
+        running=[],
+        tenures=[],
         borrowed={job: dict(loans) for job, loans in state.loans.items()},
         noted_memory=[job.id for job in jobs.running.values() if job.noted],
         waiting=[],
@@ -185,15 +189,20 @@ def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Iterator[Wai
         demand=state.cluster.demand.state(),
         awaits_property=state.awaits_property,
         accounts=state.ledger.save() if state.ledger else [],
-        queued_gangs=[
-            QueuedGang(list(gang.waiting), _members(gang.entry), gang.entry.tier == URGENT)
-            for gang in settled
-            if gang.entry
-        ],
     )
+    queued_gangs = [
+        QueuedGang(list(gang.waiting), _members(gang.entry), gang.entry.tier == URGENT)
+        for gang in settled
+        if gang.entry
+    ]
     apart = [*unbuilt.parked, *(job for gang in settled for job in gang.waiting.values())]
     queued = (_waiting(key) for key in state.pending.freeze() if isinstance(key.entry, PendingJob))
-    return snapshot, chain([_waiting(job.own_key()) for job in apart], queued)
+    return snapshot, {
+        "running": iter(list(map(_running, jobs.running.values()))),
+        "tenures": map(_tenure, list(state.timeline.allocations.values())),
+        "queued_gangs": iter(queued_gangs),
+        "waiting": chain([_waiting(job.own_key()) for job in apart], queued),
+    }
 
 
 def load(lifecycle: Lifecycle, snapshot: Snapshot) -> Unbuilt:

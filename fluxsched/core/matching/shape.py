@@ -138,6 +138,7 @@ class JobShape(Shape):
         self.scope, self.queue = scope, scope.queue
         self.slots = count_slots(request.resources) or 1
         self.ranges = ranges(request.resources)
+        self.weight = 0  # in `Shapes`
         self.within: TopologyLevel | None = None
         self.plain = True  # it asks only for whole cores and GPUs, and memory
         self._gpu_filter: GpuFilter = ()
@@ -277,8 +278,8 @@ class Shapes:
             if shape.refusal and not self._cluster.growing:
                 self._refused[key] = shape
             else:
-                self._known[key] = shape
-                self._weight += _weight(shape)
+                self._known[key], shape.weight = shape, _weight(shape)
+                self._weight += shape.weight
         return shape
 
     def peek(self, request: Request, scope: ShapeScope = NO_SCOPE) -> JobShape:
@@ -291,7 +292,7 @@ class Shapes:
 
     def keep(self, wanted: Container[Shape]) -> None:
         for key in [key for key, shape in self._known.items() if shape not in wanted]:
-            self._weight -= _weight(self._known.pop(key))
+            self._weight -= self._known.pop(key).weight
         self._refused.clear()
         self._limit = 2 * self._weight + _SPARE_WEIGHT
 

@@ -12,7 +12,7 @@ from sortedcontainers import SortedList
 
 from fluxsched.core.accounts.account import Account
 from fluxsched.core.accounts.ledger import Ledger
-from fluxsched.core.matching.shape import Shape
+from fluxsched.core.matching.shape import JobShape, Shape
 from fluxsched.core.model.changes import Change, ChangeFeed
 from fluxsched.core.model.job_state import PARKED, QUEUED
 from fluxsched.core.model.unit_count import UnitsInUse
@@ -186,12 +186,19 @@ class PendingJobs:
         return [job_class for job_class in self.classes.values() if job_class.pool.ranks.intersect(ranks)]
 
     def prune(self) -> None:
-        """Forget the classes and pools that have no jobs. The order of the rest forgets its history too."""
-        kept = sorted((each for each in self.classes.values() if each.size), key=methodcaller("own_first"))
-        self.classes = {each.shape: each for each in kept}
+        """Forget the classes and pools that have no jobs, and order the rest as a snapshot brings them back.
+
+        That keeps the order of the plain jobs' classes, and has the gangs' after them.
+        """
+        classes = self.classes
+        for shape in [shape for shape, each in classes.items() if not each.size]:
+            del classes[shape]
+        of_gangs = [each for shape, each in classes.items() if type(shape) is not JobShape]
+        for each in sorted(of_gangs, key=methodcaller("own_first")):
+            classes[each.shape] = classes.pop(each.shape)
         if self.shared:
             self.shared.ledger.demands.clear()
-        self.pools = self.pools.keeping(dict.fromkeys(each.pool for each in kept))
+        self.pools = self.pools.keeping({each.pool for each in classes.values()})
 
     def freeze(self) -> Iterator[SortKey]:
         """The keys of all entries as they are now, whatever happens while they are read."""

@@ -16,7 +16,7 @@ Head = tuple[SortKey, NodePool]
 
 
 class _Shelf:
-    """Some pools, and the first entry of each, in order."""
+    """Some pools, in an order that no decision may depend on, and the first entry of each, in order."""
 
     def __init__(self) -> None:
         self.pools: list[NodePool] = []
@@ -52,20 +52,18 @@ class Pools:
             self.several = True
         return pool
 
-    def keeping(self, pools: Iterable[NodePool]) -> "Pools":
-        """An index as if only these had been filed, in this order. The others must have no entry in line."""
-        order = {pool: at for at, pool in enumerate(pools)}
-        if len(order) <= max(1, len(self.all) // 2) or self._present != len(self._cluster.present):
+    def keeping(self, kept: set[NodePool]) -> "Pools":
+        """An index as if only these had been filed. The others must have no entry in line."""
+        if len(kept) <= max(1, len(self.all) // 2) or self._present != len(self._cluster.present):
             fresh = Pools(self._cluster)
-            for pool in order:
+            for pool in filter(kept.__contains__, self.all):
                 fresh._file(pool)
             return fresh
-        gone, self.all = self.all, {pool: self.all.pop(pool) for pool in order}
+        gone = {pool: self.all.pop(pool) for pool in self.all.keys() - kept}
         for pool in gone:
             del self._by_ranks[FrozenBitMap(pool.ranks), pool.queue]
-        for shelf in self._wide, *self._narrow.values():
-            if len(shelf.pools) > 1 or not gone.keys().isdisjoint(shelf.pools):
-                shelf.pools = sorted(filter(order.__contains__, shelf.pools), key=order.__getitem__)
+        for shelf in {shelf for shelves in gone.values() for shelf in shelves}:
+            shelf.pools = [pool for pool in shelf.pools if pool in kept]
         for rank in {rank for pool in gone if gone[pool] != [self._wide] for rank in pool.ranks}:
             if not self._narrow[rank].pools:
                 del self._narrow[rank]
