@@ -21,10 +21,11 @@ from typing import Any
 from unittest.mock import patch
 
 import structlog
+from msgspec.structs import replace
 
 from bench.scripted import ScriptedManager
-from bench.workloads import Wish, flat_machine, whole_nodes
-from fluxsched.core import Settings
+from bench.workloads import GPUS, TEAMS, USERS, Wish, flat_machine, thousand_teams, whole_nodes
+from fluxsched.core import AccountSettings, Settings
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.daemon.service.scheduler import JOURNAL_FOLDER, SchedulerService
 from fluxsched.daemon.service.session import run_slices
@@ -52,6 +53,7 @@ class Rig:
         self.service = SchedulerService(folder, settings)
         self._sent = asyncio.Event()
         self.jobs = 0
+        self._users = random.Random(2)
         self.phase = "filling"
         self.longest_turn: dict[str, float] = defaultdict(float)  # by phase
 
@@ -85,7 +87,8 @@ class Rig:
         while batch := list(islice(jobspecs, _BATCH)):
             for jobspec in batch:
                 self.jobs += 1
-                self.manager.alloc(self.jobs, jobspec)
+                user = self._users.randrange(USERS) if self.service.settings.accounts else 0
+                self.manager.alloc(self.jobs, jobspec, user=user)
             await self.settle()
 
     async def settle(self) -> None:
@@ -123,6 +126,12 @@ def _pinned(rng: random.Random, jobs: int) -> Iterator[dict[str, Any]]:
         yield whole_nodes(1, rng.randint(600, 86_400)).jobspec(constraints={"hostlist": [f"n{job % _NODES}"]})
 
 
+def _teams(rng: random.Random, jobs: int) -> Iterator[dict[str, Any]]:
+    for _ in range(jobs):
+        system = {"preemptible-after": 3600} if rng.random() < 0.5 else {}
+        yield whole_nodes(rng.choice([1, 1, 2, 4]), rng.randint(7200, 86_400)).jobspec(**system)
+
+
 async def _answer_times(rig: Rig, rng: random.Random) -> dict[str, float]:
     manager = rig.manager
     waiting = [job for job in rng.sample(range(_NODES, rig.jobs), 2 * _SAMPLES) if job not in manager.held]
@@ -149,10 +158,22 @@ async def _snapshot(rig: Rig, journal: Path) -> None:
     await rig.settle()
 
 
+async def _reload(rig: Rig, settings: Settings) -> float:
+    """Returns the seconds until the core has caught up with it."""
+    began = time.perf_counter()
+    rig.service.configure(settings)
+    await asyncio.sleep(0.01)
+    await rig.settle()
+    took = time.perf_counter() - began
+    await asyncio.sleep(1)
+    return took
+
+
 async def _measure(workload: _Workload, jobs: int) -> dict[str, float]:
     rng = random.Random(1)
+    accounts = thousand_teams(gpus=GPUS * (_NODES // TEAMS)) if workload is _teams else AccountSettings()
     with tempfile.TemporaryDirectory() as folder:
-        rig = Rig(Path(folder), flat_machine(_NODES), Settings())
+        rig = Rig(Path(folder), flat_machine(_NODES), Settings(accounts=accounts))
         service, running = rig.service, asyncio.create_task(rig.service.run(rig.connect))
         await service.ready.wait()
         assert service.core
@@ -174,10 +195,12 @@ async def _measure(workload: _Workload, jobs: int) -> dict[str, float]:
         rig.phase = "self_check"
         await run_slices(service.core.check_in_slices())
         rig.phase = "reload"
-        service.configure(Settings("swift"))  # which orders every job anew
-        await asyncio.sleep(0.01)
-        await rig.settle()
-        await asyncio.sleep(1)
+        await _reload(rig, Settings("swift", accounts=accounts))  # which orders every job anew
+        if accounts:
+            rig.phase = "new_teams"
+            figures["new_teams_s"] = await _reload(
+                rig, Settings("swift", accounts=replace(accounts, teams=accounts.teams[1:]))
+            )
         figures |= {f"longest_turn_ms.{phase}": 1000 * took for phase, took in rig.longest_turn.items()}
         figures["longest_turn_ms"] = 1000 * max(rig.longest_turn.values())
         for task in (watching, running):
@@ -197,7 +220,7 @@ def measure(quick: bool = False) -> dict[str, float]:
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         return {
             f"{workload.__name__[1:]}.{name}": value
-            for workload in (_shapes, _pinned)
+            for workload in (_shapes, _pinned, _teams)
             for name, value in pool.submit(_run, workload, jobs).result().items()
         }
 

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from bench.deep_queue import Rig
 from bench.replay import DATA
-from bench.workloads import Wish, flat_machine, whole_nodes
+from bench.workloads import USERS, Wish, flat_machine, thousand_teams, whole_nodes
 from fluxsched.core import AccountSettings, Core, Settings, Team, status
 from fluxsched.daemon.service.collector import keep_collections_short
 from fluxsched.replay import figures, machines
@@ -35,7 +35,7 @@ _NODE_GPUS = 8
 _HEADROOM = 1.5  # a team's quota over its mean use
 _FEW_JOBS = 100  # smaller virtual clusters are left out
 
-_NODES, _TEAMS, _USERS = 2000, 1000, 10_000  # each team owns 8 GPUs
+_NODES = 2000
 _SAMPLES = 400
 _WISHES = [
     *(Wish(0, slots, cores, 1, 0) for slots in (1, 2, 4) for cores in (4, 12, 24)),
@@ -125,13 +125,6 @@ def _replay(mode: str, jobs: int | None) -> dict[str, float]:
     return {f"philly.{mode}.{name}": round(value, 2) for name, value in results.items()}
 
 
-def _thousand_teams() -> AccountSettings:
-    size = _USERS // _TEAMS
-    members = (tuple(range(team * size, (team + 1) * size)) for team in range(_TEAMS))
-    teams = (Team(f"team{team}", users, (("gpus", 8000),)) for team, users in enumerate(members))
-    return AccountSettings(tuple(teams), fair_share=True)
-
-
 class _Side:
     """A daemon's loop with a full machine and a deep queue. Half of the jobs are preemptible."""
 
@@ -148,7 +141,7 @@ class _Side:
             rig.jobs += 1
             wish = rng.choice(_WISHES)._replace(duration=rng.randint(600, 86_400))
             system = {"preemptible-after": 300} if rng.random() < 0.5 else {}
-            rig.manager.alloc(rig.jobs, wish.jobspec(**system), user=rng.randrange(_USERS))
+            rig.manager.alloc(rig.jobs, wish.jobspec(**system), user=rng.randrange(USERS))
             if rig.jobs % 256 == 0:
                 await rig.settle()
         await rig.settle()
@@ -165,7 +158,7 @@ async def _free_to_grant(waiting: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         sides = {
             name: _Side(Path(folder, name), accounts)
-            for name, accounts in (("no_teams", AccountSettings()), ("1000_teams", _thousand_teams()))
+            for name, accounts in (("no_teams", AccountSettings()), ("1000_teams", thousand_teams(gpus=8)))
         }
         results = {}
         keep_collections_short()

@@ -4,13 +4,14 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fluxsched.core import Inventory
+from fluxsched.core import AccountSettings, Inventory, Team
 from fluxsched.formats.jobspec_builder import build_jobspec, build_resources
 from fluxsched.formats.resource_set import ResourceSet, parse_resource_set
 from fluxsched.formats.scheduling import read_scheduling
 from fluxsched.importers.cluster import parse_resources
 
 CORES, GPUS, NUMA, RACK = 96, 4, 4, 32
+TEAMS, USERS = 1000, 10_000
 
 
 class Wish(NamedTuple):
@@ -90,3 +91,11 @@ def churn(rng: random.Random, nodes: int, jobs: int, load: float = 0.75) -> list
         demand += wish.span
         steps.append((job, wish))
     return steps
+
+
+def thousand_teams(gpus: int) -> AccountSettings:
+    """Each owns so many GPUs, and its users share them fairly."""
+    size = USERS // TEAMS
+    members = (tuple(range(team * size, (team + 1) * size)) for team in range(TEAMS))
+    teams = (Team(f"team{team}", users, (("gpus", 1000 * gpus),)) for team, users in enumerate(members))
+    return AccountSettings(tuple(teams), fair_share=True)

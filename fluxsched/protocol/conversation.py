@@ -43,7 +43,7 @@ from fluxsched.protocol.services import Taken, register
 from fluxsched.protocol.signals import Signals
 from fluxsched.protocol.standing import check_standing
 
-_WORK_A_TURN = 256  # small requests
+_WORK_A_TURN = 128  # small requests; one of a new kind takes a fifth of a millisecond
 _BYTES_A_REQUEST = (
     2**14
 )  # a larger one counts as several, so that neither a turn nor the backlog grows with it

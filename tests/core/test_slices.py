@@ -4,7 +4,17 @@ import random
 
 import pytest
 
-from fluxsched.core import POLICIES, Annotator, Core, Grant, Settings, events, explain_wait, upcoming
+from fluxsched.core import (
+    POLICIES,
+    AccountSettings,
+    Annotator,
+    Core,
+    Grant,
+    Settings,
+    events,
+    explain_wait,
+    upcoming,
+)
 from fluxsched.core.engine import core as engine
 from fluxsched.core.planning import agenda
 from tests.core.test_planning import churn
@@ -88,8 +98,11 @@ def test_a_reload_refiles_a_deep_queue_in_slices_and_grants_meanwhile(monkeypatc
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_snapshot_is_of_its_moment_whenever_its_jobs_are_read(seed):
     rng = random.Random(seed)
-    world = World(FOUR, policy=rng.choice(["easy", "swift"]))
-    world.tell(*(world.offer(nodes(rng.randint(3, 4)), rng.randint(1, 9999)).submit for _ in range(600)))
+    world = World(
+        FOUR, policy=rng.choice(["easy", "swift"]), accounts=AccountSettings(fair_share=seed % 2 == 1)
+    )
+    wishes = [(nodes(rng.randint(3, 4)), rng.randint(1, 9999)) for _ in range(600)]
+    world.tell(*(world.offer(*wish, user=rng.randrange(9)).submit for wish in wishes))
     expected = world.core.snapshot()
     _, lists = world.core.checkpoint()
     read = []

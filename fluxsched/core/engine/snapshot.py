@@ -188,7 +188,6 @@ def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Lists]:
         lessons=(lifecycle.holdings.observed, lifecycle.holdings.saved),
         demand=state.cluster.demand.state(),
         awaits_property=state.awaits_property,
-        accounts=state.ledger.save() if state.ledger else [],
     )
     queued_gangs = [
         QueuedGang(list(gang.waiting), _members(gang.entry), gang.entry.tier == URGENT)
@@ -200,6 +199,7 @@ def save(lifecycle: Lifecycle, unbuilt: Unbuilt) -> tuple[Snapshot, Lists]:
     return snapshot, {
         "running": iter(list(map(_running, jobs.running.values()))),
         "tenures": map(_tenure, list(state.timeline.allocations.values())),
+        "accounts": iter(state.ledger.save() if state.ledger else ()),
         "queued_gangs": iter(queued_gangs),
         "waiting": chain([_waiting(job.own_key()) for job in apart], queued),
     }

@@ -1,7 +1,7 @@
 """The waiting entries of one shape, in order."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from math import inf
 
@@ -13,6 +13,9 @@ from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 _BLOCK = 256
 _NONE: set[int] = set()
 _ALL = {0}  # stands for the ids of all blocks
+
+FrozenLine = list[list[SortKey]]
+"""The last block first, so that a reader can drop each as it goes."""
 
 
 class NodePool:
@@ -45,10 +48,10 @@ class Line:
     def __iter__(self) -> Iterator[SortKey]:
         return chain.from_iterable(self._blocks)
 
-    def freeze(self) -> list[list[SortKey]]:
-        """The blocks, to be taken at once. Each then stays as it is, since the line changes only a copy."""
+    def freeze(self) -> FrozenLine:
+        """Each block stays as it is, since the line changes only a copy."""
         self._frozen = _ALL
-        return self._blocks
+        return self._blocks[::-1]
 
     def _thaw(self, at: int) -> None:
         if self._frozen is _ALL:
@@ -139,6 +142,10 @@ class JobClass(Line):
     def entries(self) -> Iterator[QueueEntry]:
         """All of them, barred or not."""
         return (key.entry for key in self)
+
+    def freeze_lines(self) -> Iterable[FrozenLine]:
+        """In the order of `entries`, which a class that is filled from them then has too."""
+        return (self.freeze(),)
 
 
 def _shortest_in(block: list[SortKey]) -> float:

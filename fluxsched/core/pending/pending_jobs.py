@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from math import inf
 from operator import attrgetter, methodcaller
+from typing import TypeVar
 
 from pyroaring import BitMap
 from sortedcontainers import SortedList
@@ -23,7 +24,15 @@ from fluxsched.core.pending.shared_class import SharedClass
 from fluxsched.core.pending.shared_order import SharedOrder
 from fluxsched.core.resources.cluster import Cluster
 
+T = TypeVar("T")
+
 _PRECEDENCE = attrgetter("precedence")
+
+
+def _popped(items: list[T]) -> Iterator[T]:
+    """What has been read is let go at once, and not all of it in the last step."""
+    while items:
+        yield items.pop()
 
 
 class Joined(Change):
@@ -203,9 +212,10 @@ class PendingJobs:
     def freeze(self) -> Iterator[SortKey]:
         """The keys of all entries as they are now, whatever happens while they are read."""
         classes = [*self.retired.values(), *self.classes.values()]
-        blocks = [block for job_class in classes for block in job_class.freeze()]
-        blocks.reverse()
-        return (key for _ in range(len(blocks)) for key in blocks.pop())
+        frozen = [job_class.freeze_lines() for job_class in reversed(classes)]
+        return (
+            key for lines in _popped(frozen) for line in lines for block in _popped(line) for key in block
+        )
 
     def fronts(self, above: float = -inf) -> list[SortKey]:
         """The first entry of each class in line, if its priority is above the given one. In no order."""

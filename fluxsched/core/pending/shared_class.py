@@ -5,17 +5,18 @@ branch, and no job. A branch whose account bars the class's jobs is left out of 
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush, merge
 from itertools import chain
 from math import inf
 from typing import Any
+from weakref import ref
 
 from fluxsched.core.accounts.account import WITHIN, Account, Step
 from fluxsched.core.accounts.ledger import Ledger
 from fluxsched.core.matching.shape import Shape
 from fluxsched.core.model.teams import CORES, GPUS
-from fluxsched.core.pending.job_class import JobClass, Line, NodePool
+from fluxsched.core.pending.job_class import FrozenLine, JobClass, Line, NodePool
 from fluxsched.core.pending.queue_entry import BORROWING, QueueEntry, SortKey
 
 Place = tuple[Any, ...]
@@ -157,6 +158,22 @@ def key_at(place: Place) -> SortKey:
     return SortKey(place[0], place[1], place[2:-4], place[-4], place[-3], place[-2])
 
 
+class _Reading:
+    """Many lines as they were at one moment. Each line is frozen only when it has to be."""
+
+    def __init__(self, lines: dict[Line, SortKey]) -> None:
+        self._lines: dict[Line, Any] = lines.copy()  # a line's key gives way to its frozen blocks
+
+    def keep(self, line: Line) -> None:
+        if isinstance(self._lines.get(line), SortKey):
+            self._lines[line] = line.freeze()
+
+    def __iter__(self) -> Iterator[FrozenLine]:
+        for line in self._lines:
+            self.keep(line)
+            yield self._lines[line]
+
+
 class SharedClass(JobClass):
     """`first` is None where every entry is barred. The keys that it is given are the entries' own."""
 
@@ -169,6 +186,7 @@ class SharedClass(JobClass):
         self.roots: list[Branch] = []
         self._first_place: Place | None = None
         self._firsts: dict[Line, SortKey] = {}
+        self._readings: list[ref[_Reading]] = []
 
     def leaf_of(self, entry: QueueEntry) -> Branch:
         assert entry.payer
@@ -201,6 +219,8 @@ class SharedClass(JobClass):
         leaf = self._branch(key.entry.payer.account, key.entry.payer.firm)
         if leaf.line is None:
             leaf.line = Line()
+        if self._readings:
+            self._before_change(leaf.line)
         leaf.line.add(key)
         leaf.shorten(key.entry.duration)
         self.size += 1
@@ -211,6 +231,8 @@ class SharedClass(JobClass):
     def remove(self, key: SortKey) -> None:
         leaf = self.leaf_of(key.entry)
         assert leaf.line
+        if self._readings:
+            self._before_change(leaf.line)
         leaf.line.remove(key)
         self.size -= 1
         if leaf.line.first:
@@ -264,15 +286,16 @@ class SharedClass(JobClass):
     def entries_of(self, branch: Branch) -> Iterator[QueueEntry]:
         return (place[-2] for place in branch.in_turn(self._cost()))
 
-    def freeze(self) -> list[list[SortKey]]:
-        """In the order of `entries`, which a class that is filled from them then has too."""
-        blocks: list[list[SortKey]] = [alone := []]
-        for line, key in self._firsts.items():
-            if line.size == 1:
-                alone.append(key)
-            else:
-                blocks += [*line.freeze(), alone := []]
-        return blocks
+    def freeze_lines(self) -> Iterable[FrozenLine]:
+        reading = _Reading(self._firsts)
+        self._readings = [*(each for each in self._readings if each()), ref(reading)]
+        return reading
+
+    def _before_change(self, line: Line) -> None:
+        self._readings = [each for each in self._readings if each()]
+        for each in self._readings:
+            if reading := each():
+                reading.keep(line)
 
     def first_within(self, limit: float) -> SortKey | None:
         found = [root.first_within(limit) for root in self.roots if root.shortest <= limit]

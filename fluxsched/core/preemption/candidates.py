@@ -38,13 +38,13 @@ class Candidates:
 
     def reset(self) -> None:
         """The accounts may be new."""
-        if self.claimants:
-            self.claimants.close()
         shared = self._state.pending.shared
-        self.claimants = Claimants(self._state, shared) if shared else None
-        for each in self.all.values() if self.claimants else ():
-            assert self.claimants
-            self.claimants.count(each, 1)
+        if self.claimants and self.claimants.shared is not shared:
+            self.claimants.close()
+            self.claimants = None
+        if shared:
+            self.claimants = self.claimants or Claimants(self._state, shared)
+            self.claimants.renew(self.all)
 
     def add(self, job: RunningJob) -> float:
         """Returns when the job may first be preempted."""

@@ -5,12 +5,14 @@ kept up account by account, so that no event looks at all teams.
 """
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from math import inf
 
 from msgspec import Struct
 
 from fluxsched.core.accounts.account import Account
 from fluxsched.core.accounts.gauge import Gauge
+from fluxsched.core.accounts.ledger import Holding
 from fluxsched.core.accounts.reclaim import nearest_quotas, owns_any
 from fluxsched.core.jobs.state import SchedulerState
 from fluxsched.core.model.changes import Change
@@ -33,20 +35,43 @@ class _Borrowed(Struct, gc=False):
     gpus: int
 
 
+class _Filed(Struct, gc=False):
+    """Where a running job is counted, for what it held then."""
+
+    holding: Holding | None
+    gauges: Sequence[Gauge]
+    accounts: Sequence[Account]
+
+
+_UNFILED = _Filed(None, (), ())
+
+
 class Claimants:
     def __init__(self, state: SchedulerState, shared: SharedOrder) -> None:
-        self._state, self._shared, self._ledger = state, shared, shared.ledger
-        self._filed: dict[int, tuple[list[Gauge], list[Account]]] = {}
+        self._state, self.shared, self._ledger = state, shared, shared.ledger
+        self._filed: dict[int, _Filed] = {}
         self._under: dict[Gauge, dict[int, Preemptible]] = {}
+        self._priorities: dict[Account, Counter[int]] = {}  # of the preemptible jobs that run
+        self._forget()
+        state.changes.subscribe(self.on_change, Joined, Left, Reordered)
+
+    def _forget(self) -> None:
         self._borrowed: dict[Gauge, _Borrowed] = {}
         self.ripe = self.cores = self.gpus = 0  # of all borrowed work
-        self._priorities: dict[Account, Counter[int]] = {}  # of the preemptible jobs that run
         self._urgent: dict[Account, list[QueueEntry]] = {}
-        self._gauges_changed: dict[Gauge, None] = {}
-        self._accounts_changed: dict[Account, None] = {}
-        firsts = (each.own_first() for each in state.pending.classes.values() if each.size)
+        self._gauges_changed = dict.fromkeys(self._under)
+        self._accounts_changed = dict.fromkeys(self._priorities)
+        firsts = (each.own_first() for each in self._state.pending.classes.values() if each.size)
         self._highest = max((key.entry.priority for key in firsts if key), default=-inf)  # that has waited
-        state.changes.subscribe(self.on_change, Joined, Left, Reordered)
+
+    def renew(self, preemptible: Mapping[int, Preemptible]) -> None:
+        """As if it had been made for these jobs just now."""
+        self._forget()
+        holdings, filed = self._ledger.holdings, self._filed
+        for job, each in preemptible.items():
+            if filed.get(job, _UNFILED).holding is not holdings.get(each.job.owner):
+                self.count(each, -1)
+                self.count(each, 1)
 
     def close(self) -> None:
         self._state.changes.unsubscribe(self.on_change)
@@ -66,13 +91,13 @@ class Claimants:
         if sign > 0 and (holding := self._ledger.holdings.get(job.owner)):
             leaf = holding.payer.account
             bounded = [one for one in leaf.chain if one is leaf.team or any(g.hard for g in one.gauges)]
-            self._filed[job.id] = (nearest_quotas(holding), bounded)
-        gauges, accounts = self._filed.get(job.id, ((), ()))
-        for gauge in gauges:
+            self._filed[job.id] = _Filed(holding, nearest_quotas(holding), bounded)
+        filed = self._filed.get(job.id, _UNFILED)
+        for gauge in filed.gauges:
             under = self._under.setdefault(gauge, {})
             under.update({job.id: each}) if sign > 0 else under.pop(job.id)
             self._gauges_changed[gauge] = None
-        for account in accounts:
+        for account in filed.accounts:
             priorities = self._priorities.setdefault(account, Counter())
             priorities[job.priority] += sign
             if not priorities[job.priority]:
@@ -82,7 +107,7 @@ class Claimants:
             self._filed.pop(job.id, None)
 
     def ripened(self, job: int) -> None:
-        self._gauges_changed.update(dict.fromkeys(self._filed[job][0] if job in self._filed else ()))
+        self._gauges_changed.update(dict.fromkeys(self._filed.get(job, _UNFILED).gauges))
 
     def refresh(self) -> bool:
         """Returns whether there may be more to take back than before."""
@@ -124,7 +149,7 @@ class Claimants:
         is_parent = account.key[0] == "team" and account.key[1] in self._ledger.directory.children
         if self._highest <= lowest and not is_parent:
             return []
-        branches = self._shared.branches.get(account, ())
+        branches = self.shared.branches.get(account, ())
         firsts = (each.first_entry for each in branches if each.step is None or account is account.team)
         return [entry for entry in firsts if entry and (entry.priority > lowest or is_parent)]
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 _SLOW = 0.002  # seconds
 _OLDEST = 2
+_THRESHOLDS = (700, 10, 3)  # Python's own, but for more frequent and so shorter full collections
 
 
 class _Freezer:
@@ -30,8 +31,16 @@ _freezer = _Freezer()
 
 def keep_collections_short() -> None:
     gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
     if _freezer not in gc.callbacks:
         gc.callbacks.append(_freezer)
+
+
+def collect_after(worked: float) -> None:
+    """Python collects only once allocations outnumber frees, so work that replaces objects piles them up."""
+    if worked > _SLOW and _freezer in gc.callbacks:
+        _, younger, older = gc.get_count()
+        gc.collect(_OLDEST if older > _THRESHOLDS[2] else 1 if younger > _THRESHOLDS[1] else 0)
 
 
 def collect_everything() -> None:

@@ -9,7 +9,7 @@ import structlog
 
 from fluxsched.core import Annotation, Core, Slices, StartPredictor
 from fluxsched.daemon.service.annotating import Annotating
-from fluxsched.daemon.service.collector import return_memory
+from fluxsched.daemon.service.collector import collect_after, return_memory
 from fluxsched.protocol.conversation import Conversation
 from fluxsched.protocol.link import Link
 
@@ -118,6 +118,7 @@ class Session:
             self._annotating.notice()
         elif conversation.ready and conversation.core:
             self._begin(conversation.core)
+        collect_after(time.perf_counter() - began)
         self._last_turn = time.perf_counter() - began
         for listener in self._on_turn:
             listener(self._last_turn)
