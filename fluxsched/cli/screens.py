@@ -14,7 +14,7 @@ from fluxsched.api.schema.team_messages import TEAMS
 from fluxsched.cli.connection import Daemon
 from fluxsched.cli.output import cut, table
 from fluxsched.cli.teams import team_table
-from fluxsched.cli.timeline import cores_and_gpus, draw_plan, fetch_plan
+from fluxsched.cli.timeline import cores_and_gpus, draw_plan, fetch_plan, label_of
 from fluxsched.cli.times import from_now
 from fluxsched.formats.errors import counted
 from fluxsched.formats.idset import bits, format_idset, parse_idset, parse_mask
@@ -135,7 +135,7 @@ def queue(daemon: Daemon, status: wire.Status, window: Window) -> list[Line]:
     for job in found.waiting[window.offset :][: window.rows - 1]:
         with suppress(ApiError):  # it has just ended
             record = daemon.call(api.JOB, api.JobRef(job.id))
-            who = daemon.label(job.id), daemon.user(job.user), job.gang or record.name, job.queue
+            who = label_of(daemon, job), daemon.user(job.user), job.gang or record.name, job.queue
             rows.append(
                 (
                     *who,

@@ -1,7 +1,9 @@
 """The plan as a table with a bar for each job and reservation."""
 
 from collections.abc import Iterator
-from math import ceil
+from math import ceil, inf
+
+from msgspec.structs import replace
 
 from fluxsched.api.schema import scheduler_messages as wire
 from fluxsched.cli.connection import Daemon
@@ -13,17 +15,47 @@ LEGEND = "# holds resources   = planned   R reserved   > no end in sight"
 _HEADER = ("JOB", "STATE", "USER", "NODES", "CORES", "GPUS", "START", "END")
 _NARROW = (0, 1, 4, 5, 6, 7)
 _LEAST_BAR = 12
+_PAST_ARRAYS = 1000  # jobs to ask for, where the tasks of arrays have crowded the others out
 
 
 def fetch_plan(daemon: Daemon, limit: int) -> wire.Plan:
-    """With the withheld jobs: the scheduler does not know of them, but to their users they wait too."""
+    """Up to `limit` running and waiting rows, where an array's tasks are one."""
+    plan = _with_withheld(daemon, limit)
+    if any(len(_folded(rows)) < limit <= len(rows) for rows in (plan.running, plan.waiting)):
+        plan = _with_withheld(daemon, max(limit, _PAST_ARRAYS))
+    return replace(plan, running=_folded(plan.running)[:limit], waiting=_folded(plan.waiting)[:limit])
+
+
+def _with_withheld(daemon: Daemon, limit: int) -> wire.Plan:
+    """The scheduler does not know of the withheld jobs, but to their users they wait too."""
     plan = daemon.call(wire.PLAN, wire.PlanWish(limit))
     for job in daemon.withheld(max(0, limit - len(plan.waiting))).jobs:
         state = "held" if job.held else "withheld"
+        sizes = job.nodes, job.cores, job.gpus
         plan.waiting.append(
-            wire.Planned(job.id, state, job.user, job.priority, job.nodes, job.cores, job.gpus, gang=job.gang)
+            wire.Planned(job.id, state, job.user, job.priority, *sizes, gang=job.gang, array=job.array)
         )
     return plan
+
+
+def _folded(rows: list[wire.Planned]) -> list[wire.Planned]:
+    """An array's tasks in one state are the first of them, from the earliest start to the latest end."""
+    alike: dict[tuple[int | str, str], list[wire.Planned]] = {}
+    for row in rows:
+        state = "pending" if row.state == "withheld" else row.state  # as its later tasks are
+        alike.setdefault((row.array or row.id, state), []).append(row)
+    return [
+        replace(
+            tasks[0],
+            start=min((each.start for each in tasks if each.start), default=None),
+            end=max(tasks, key=lambda each: each.end or inf).end,
+        )
+        for tasks in alike.values()
+    ]
+
+
+def label_of(daemon: Daemon, job: wire.Planned) -> str:
+    return job.array or daemon.label(job.id)
 
 
 def cores_and_gpus(job: wire.Planned) -> tuple[str, str]:
@@ -36,7 +68,7 @@ def draw_plan(plan: wire.Plan, daemon: Daemon, columns: int) -> Iterator[str]:
     rows: list[tuple[object, ...]] = []
     spans: list[tuple[str, float | None, float | None]] = []
     for job in (*plan.running, *plan.waiting):
-        name = daemon.label(job.id) + (f" ({job.gang})" if job.gang else "")
+        name = label_of(daemon, job) + (f" ({job.gang})" if job.gang else "")
         times = from_now(job.start, now) or "unknown", from_now(job.end, now) or "-"
         rows.append((name, job.state, daemon.user(job.user), job.nodes or "-", *cores_and_gpus(job), *times))
         spans.append(("=" if job.state == "pending" else "#", job.start, job.end))

@@ -33,6 +33,18 @@ def test_a_large_array_is_one_row_and_only_its_front_is_scheduled(clerk):
     assert clerk.progress(ids) == (0, 0, 0, 100_000) and clerk.job(last["id"])["cause"] == "cancel"
 
 
+def test_an_array_does_not_crowd_other_jobs_out_of_the_plan(clerk):
+    first = clerk.batch(array="1-500", duration=600)
+    ids, other = f"{first}-{first + 499}", str(clerk.batch())
+    until(lambda: clerk("status")["waiting"] == WINDOW + 1 and clerk.progress(ids)[1] == 2)
+    commands = Commands(clerk.daemon.state)
+    rows = [line.split()[:2] for line in commands("plan --limit 5").splitlines()[1:-1]]
+    assert rows == [[ids, "running"], [ids, "pending"], [other, "pending"]]
+    queue = commands("top --once --view queue").partition("WAITING")[2].splitlines()[1:]
+    assert [line.split()[0] for line in queue] == [ids, other]
+    assert [row["array"] for row in commands.json("plan --limit 5")["waiting"]] == [ids] * 5
+
+
 def test_an_array_keeps_its_bound_and_its_order_through_holds_and_a_restart(clerk):
     first = clerk.batch(array="10,20,30,40", max_running=1, hold=True)
     clerk("unhold_many", ids=f"{first + 1}-{first + 3}")

@@ -127,6 +127,7 @@ class Planned(Result):
     queue: str = ""
     shares: Shares | None = None  # where it has only shares of some of those cores or GPUs
     likely_start: float | None = None  # as `t_likely` of `why`
+    array: str = ""  # the ids of all of its array's tasks, as in "8-47"
 
 
 class Plan(Result):

@@ -49,6 +49,8 @@ class JobManager(Protocol):
 
     def name_of(self, job_id: int) -> str: ...
 
+    def array_of(self, job_id: int) -> str: ...
+
     async def outside_job(self, job_id: int) -> wire.Why | None: ...
 
     def amend_why(self, why: wire.Why) -> wire.Why: ...
@@ -163,13 +165,11 @@ class SchedulerMethods:
         for row in running:
             if row.state == "paused" and self._manager.embedded:  # its time limit stands still
                 row.end = None
-        return wire.Plan(
-            now,
-            sorted(running, key=lambda row: row.end or math.inf),
-            [views.planned_waiting(each, self._likely(each.start)) for each in waiting],
-            views.reservations(core),
-            partial,
-        )
+        running.sort(key=lambda row: row.end or math.inf)
+        planned = [views.planned_waiting(each, self._likely(each.start)) for each in waiting]
+        for row in chain(running, planned):
+            row.array = self._manager.array_of(row.id)
+        return wire.Plan(now, running, planned, views.reservations(core), partial)
 
     def reservations(self, caller: Caller, wish: api.Nothing) -> wire.Reservations:
         return wire.Reservations(views.reservations(self._core))

@@ -70,6 +70,10 @@ class EmbeddedManager(JobManager):
     async def connect(self) -> Link:
         return await self._service.connect()
 
+    def array_of(self, job_id: int) -> str:
+        job = self._service.manager.index.jobs.get(job_id)
+        return job.record.array if job else ""
+
     def prepare_reload(self, config: Config, security: Security) -> Callable[[], None]:
         path = self.daemon.options.resources
         take_inventory = self._service.prepare_inventory(_inventory(path)) if path else None

@@ -79,6 +79,10 @@ class JobManager:
     def name_of(self, job_id: int) -> str:
         return ""
 
+    def array_of(self, job_id: int) -> str:
+        """The ids of all tasks of the job's array, if it is in one."""
+        return ""
+
     async def outside_job(self, job_id: int) -> Why | None:
         """The answer to `why` for a job that the scheduler does not know, such as one that is held."""
         return None
