@@ -155,6 +155,7 @@ async def _snapshot(rig: Rig, journal: Path) -> None:
             rig.manager.update(up="0")  # any turn is followed by a flush
             rig.wake()
             await asyncio.sleep(0.005)
+    await asyncio.sleep(0.05)  # for the turn that goes on with it
     await rig.settle()
 
 

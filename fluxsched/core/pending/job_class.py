@@ -1,7 +1,7 @@
 """The waiting entries of one shape, in order."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from math import inf
 
@@ -13,9 +13,6 @@ from fluxsched.core.pending.queue_entry import QueueEntry, SortKey
 _BLOCK = 256
 _NONE: set[int] = set()
 _ALL = {0}  # stands for the ids of all blocks
-
-FrozenLine = list[list[SortKey]]
-"""The last block first, so that a reader can drop each as it goes."""
 
 
 class NodePool:
@@ -48,10 +45,10 @@ class Line:
     def __iter__(self) -> Iterator[SortKey]:
         return chain.from_iterable(self._blocks)
 
-    def freeze(self) -> FrozenLine:
-        """Each block stays as it is, since the line changes only a copy."""
+    def freeze(self) -> Sequence[Iterable[SortKey]]:
+        """The blocks, to be taken at once. Each then stays as it is, since the line changes only a copy."""
         self._frozen = _ALL
-        return self._blocks[::-1]
+        return self._blocks
 
     def _thaw(self, at: int) -> None:
         if self._frozen is _ALL:
@@ -143,9 +140,11 @@ class JobClass(Line):
         """All of them, barred or not."""
         return (key.entry for key in self)
 
-    def freeze_lines(self) -> Iterable[FrozenLine]:
-        """In the order of `entries`, which a class that is filled from them then has too."""
-        return (self.freeze(),)
+
+def read_once(blocks: Iterable[Iterable[SortKey]]) -> Iterator[SortKey]:
+    """Each block is let go when it has been read, and not all of them in the last step."""
+    left = list(blocks)[::-1]
+    return (key for _ in range(len(left)) for key in left.pop())
 
 
 def _shortest_in(block: list[SortKey]) -> float:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 from math import inf
 from operator import attrgetter, methodcaller
-from typing import TypeVar
 
 from pyroaring import BitMap
 from sortedcontainers import SortedList
@@ -17,22 +16,14 @@ from fluxsched.core.matching.shape import JobShape, Shape
 from fluxsched.core.model.changes import Change, ChangeFeed
 from fluxsched.core.model.job_state import PARKED, QUEUED
 from fluxsched.core.model.unit_count import UnitsInUse
-from fluxsched.core.pending.job_class import JobClass
+from fluxsched.core.pending.job_class import JobClass, read_once
 from fluxsched.core.pending.pools import Pools
 from fluxsched.core.pending.queue_entry import URGENT, QueueEntry, SortKey
 from fluxsched.core.pending.shared_class import SharedClass
 from fluxsched.core.pending.shared_order import SharedOrder
 from fluxsched.core.resources.cluster import Cluster
 
-T = TypeVar("T")
-
 _PRECEDENCE = attrgetter("precedence")
-
-
-def _popped(items: list[T]) -> Iterator[T]:
-    """What has been read is let go at once, and not all of it in the last step."""
-    while items:
-        yield items.pop()
 
 
 class Joined(Change):
@@ -212,10 +203,7 @@ class PendingJobs:
     def freeze(self) -> Iterator[SortKey]:
         """The keys of all entries as they are now, whatever happens while they are read."""
         classes = [*self.retired.values(), *self.classes.values()]
-        frozen = [job_class.freeze_lines() for job_class in reversed(classes)]
-        return (
-            key for lines in _popped(frozen) for line in lines for block in _popped(line) for key in block
-        )
+        return read_once([block for job_class in classes for block in job_class.freeze()])
 
     def fronts(self, above: float = -inf) -> list[SortKey]:
         """The first entry of each class in line, if its priority is above the given one. In no order."""

@@ -5,7 +5,7 @@ branch, and no job. A branch whose account bars the class's jobs is left out of 
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush, merge
 from itertools import chain
 from math import inf
@@ -16,7 +16,7 @@ from fluxsched.core.accounts.account import WITHIN, Account, Step
 from fluxsched.core.accounts.ledger import Ledger
 from fluxsched.core.matching.shape import Shape
 from fluxsched.core.model.teams import CORES, GPUS
-from fluxsched.core.pending.job_class import FrozenLine, JobClass, Line, NodePool
+from fluxsched.core.pending.job_class import JobClass, Line, NodePool, read_once
 from fluxsched.core.pending.queue_entry import BORROWING, QueueEntry, SortKey
 
 Place = tuple[Any, ...]
@@ -159,19 +159,20 @@ def key_at(place: Place) -> SortKey:
 
 
 class _Reading:
-    """Many lines as they were at one moment. Each line is frozen only when it has to be."""
+    """The keys of many lines as they were at one moment. Each line is frozen only when it has to be."""
 
     def __init__(self, lines: dict[Line, SortKey]) -> None:
-        self._lines: dict[Line, Any] = lines.copy()  # a line's key gives way to its frozen blocks
+        self._lines: dict[Line, Any] = lines.copy()  # a line's first key gives way to all of its keys
 
     def keep(self, line: Line) -> None:
         if isinstance(self._lines.get(line), SortKey):
-            self._lines[line] = line.freeze()
+            self._lines[line] = read_once(line.freeze())
 
-    def __iter__(self) -> Iterator[FrozenLine]:
+    def __iter__(self) -> Iterator[SortKey]:
         for line in self._lines:
             self.keep(line)
-            yield self._lines[line]
+            yield from self._lines[line]
+            self._lines[line] = None
 
 
 class SharedClass(JobClass):
@@ -286,10 +287,11 @@ class SharedClass(JobClass):
     def entries_of(self, branch: Branch) -> Iterator[QueueEntry]:
         return (place[-2] for place in branch.in_turn(self._cost()))
 
-    def freeze_lines(self) -> Iterable[FrozenLine]:
+    def freeze(self) -> Sequence[Iterable[SortKey]]:
+        """In the order of `entries`, which a class that is filled from them then has too."""
         reading = _Reading(self._firsts)
         self._readings = [*(each for each in self._readings if each()), ref(reading)]
-        return reading
+        return [reading]
 
     def _before_change(self, line: Line) -> None:
         self._readings = [each for each in self._readings if each()]

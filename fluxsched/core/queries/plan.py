@@ -14,7 +14,7 @@ from fluxsched.core.model.job_state import QUEUED
 from fluxsched.core.model.slices import Late, Slices, never_late
 from fluxsched.core.pending.queue_entry import QueueEntry
 from fluxsched.core.queries.forecast import forecast
-from fluxsched.core.queries.plan_input import find_preemptors, freeze
+from fluxsched.core.queries.plan_input import freeze, survey
 from fluxsched.core.queries.reasons import entry_of
 
 
@@ -34,7 +34,7 @@ class Estimates(Struct):
 
 def estimates(core: Core, now: float, limit: int | None = None, late: Late = never_late) -> Slices[Estimates]:
     """The nominees, and those of the first entries that still wait, each with when it should start."""
-    plan = freeze(core, now, (yield from find_preemptors(core, now)))
+    plan = freeze(core, now, (yield from survey(core, now)))
     yield
     wanted = [entry.id for entry in plan.entries[:limit]]
     found = yield from forecast(plan, wanted, late)

@@ -6,6 +6,7 @@ from copy import copy
 from msgspec import Struct
 from pyroaring import BitMap
 
+from fluxsched.core.accounts.account import Account
 from fluxsched.core.accounts.ledger import Holding, Ledger
 from fluxsched.core.engine.core import Core
 from fluxsched.core.gangs.gang import GangEntry
@@ -27,6 +28,13 @@ _SLICE_ENTRIES = 32
 class Preemptor(Struct):
     planned: PlannedStart
     victims: frozenset[int]
+
+
+class Survey(Struct):
+    """What is looked up in earlier slices than the copy. Some of it may be outdated by then."""
+
+    preemptors: list[Preemptor]
+    barred: list[QueueEntry]  # some that wait for a quota
 
 
 class Accounts(Struct):
@@ -55,11 +63,16 @@ def twin_of(entry: QueueEntry) -> QueueEntry:
     return twin
 
 
-def find_preemptors(core: Core, now: float) -> Slices[list[Preemptor]]:
-    """Those of the first entries that will start by preempting, each on other nodes than the ones before.
+def survey(core: Core, now: float, near: Account | None = None) -> Slices[Survey]:
+    """It looks at the live core afresh in each slice. The barred entries of the account `near` come first."""
+    preemptors = yield from _find_preemptors(core, now)
+    if barred := core.state.pending.barred(core.settings.plan_depth, near):
+        yield
+    return Survey(preemptors, barred)
 
-    It comes before the copy is taken, and looks at the live core afresh in each slice.
-    """
+
+def _find_preemptors(core: Core, now: float) -> Slices[list[Preemptor]]:
+    """Those of the first entries that will start by preempting, each on other nodes than the ones before."""
     pending, taken = core.state.pending, BitMap()
     found: list[Preemptor] = []
     for key in pending.first(_PREEMPTORS) if core.preemption.candidates.all else ():
@@ -76,14 +89,11 @@ def find_preemptors(core: Core, now: float) -> Slices[list[Preemptor]]:
     return found
 
 
-def freeze(core: Core, now: float, preemptors: list[Preemptor], about: QueueEntry | None = None) -> PlanInput:
-    """Of the entries that wait for a quota it takes first those of the same accounts as `about`."""
-    state, backfill = core.state, core.state.planner.backfill
-    live = [key.entry for key in state.pending.first(state.settings.plan_depth)]
-    if state.ledger:
-        near = about.payer.account if about and about.payer else None
-        live += state.pending.barred(state.settings.plan_depth, near)
-    preemptors = [each for each in preemptors if state.pending.in_line(each.planned.entry)]
+def freeze(core: Core, now: float, found: Survey) -> PlanInput:
+    state, backfill, pending = core.state, core.state.planner.backfill, core.state.pending
+    live = [key.entry for key in pending.first(state.settings.plan_depth)]
+    live += [entry for entry in found.barred if pending.can_run(entry) and not pending.in_line(entry)]
+    preemptors = [each for each in found.preemptors if pending.in_line(each.planned.entry)]
     cut = core.preemption.plan.spoken_for(now)
     for each in preemptors:
         for terms in filter(None, map(core.preemption.candidates.all.get, each.victims)):

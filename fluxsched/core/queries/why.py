@@ -20,8 +20,8 @@ from fluxsched.core.queries.forecast import Start, forecast
 from fluxsched.core.queries.plan_input import (
     Accounts,
     PlanInput,
-    find_preemptors,
     freeze,
+    survey,
     twin_of,
 )
 from fluxsched.core.queries.quota_reasons import about_lending, barred_reason, barrier_of
@@ -60,7 +60,7 @@ class Explanation(Struct):
 def explain_wait(core: Core, job: PendingJob, now: float, late: Late = never_late) -> Slices[Explanation]:
     """It tells how things were at one moment. The job may have left the queue by the end."""
     state, pending = core.state, core.state.pending
-    preemptors = yield from find_preemptors(core, now)
+    surveyed = yield from survey(core, now, job.payer.account if job.payer else None)
     job = core.waiting.get(job.id) or job  # it may have been filed anew
     entry, scope = entry_of(core, job), state.scope(job.ask, job.user)
     if core.waiting.get(job.id) is None or entry is None:
@@ -73,7 +73,7 @@ def explain_wait(core: Core, job: PendingJob, now: float, late: Late = never_lat
         victims = [each for each in nomination.victims if each in core.running][:MOST_BLOCKERS]
         counts = _count_nodes(state.timeline, entry.shape, entry, now, [])
         return Explanation(text, needs, counts, nomination.due(state.jobs), victims)
-    plan, aside = freeze(core, now, preemptors, entry), not pending.can_run(entry)
+    plan, aside = freeze(core, now, surveyed), not pending.can_run(entry)
     barrier = barrier_of(core, entry) if entry.payer else None
     if entry.payer and not aside:
         text = barred_reason(core, entry, figures=True) or text + about_lending(core, entry, now)

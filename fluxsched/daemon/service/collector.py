@@ -10,7 +10,7 @@ from contextlib import suppress
 
 _SLOW = 0.002  # seconds
 _OLDEST = 2
-_THRESHOLDS = (700, 10, 3)  # Python's own, but for more frequent and so shorter full collections
+_THRESHOLDS = (700, 10, 1)  # Python's own, but for more frequent and so shorter full collections
 
 
 class _Freezer:
