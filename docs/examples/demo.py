@@ -5,13 +5,12 @@ The commands really run, on a pretend GPU. It leaves nothing behind.
 
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 FLUXSCHED = [sys.executable, "-m", "fluxsched"]
@@ -43,24 +42,34 @@ def await_file(name, daemon):
         time.sleep(0.05)
 
 
+@contextmanager
+def runs_held():
+    """No run gets past its tenth step meanwhile, so that the tour reads the same on a slow host."""
+    Path("held").touch()
+    yield
+    Path("held").unlink()
+
+
 def tour(daemon):
     say("Queue a sweep of four runs that share one GPU, and a report for when all of them have succeeded")
-    fluxsched("batch --name sweep --array 1-4 --gpu-share 0.25 -- python train.py 30")
-    fluxsched("batch --name report --after-ok 1-4 -- sh -c 'cat fluxsched-logs/[1-4].1.log | grep seed'")
-    fluxsched("jobs")
-    fluxsched("why 5")
+    with runs_held():
+        fluxsched("batch --name sweep --array 1-4 --gpu-share 0.25 -- python train.py 30")
+        fluxsched("batch --name report --after-ok 1-4 -- sh -c 'cat fluxsched-logs/[1-4].1.log | grep seed'")
+        fluxsched("jobs")
+        fluxsched("why 5")
     fluxsched("wait 1-5")
     fluxsched("logs 5")
 
     say("The GPU is the speech team's. While it is idle, vision may borrow it for a job that can hibernate")
-    fluxsched("batch --name pretrain --team vision -g1 --preempt hibernate -- python train.py 30")
-    await_file("fluxsched-logs/6.1.log", daemon)
+    with runs_held():
+        fluxsched("batch --name pretrain --team vision -g1 --preempt hibernate -- python train.py 30")
+        await_file("fluxsched-logs/6.1.log", daemon)
 
-    say("Speech takes its GPU back. The borrower saves its state, and waits")
-    fluxsched("batch --name urgent --team speech -g1 --wait -- python train.py 30")
-    fluxsched("logs 6")
-    fluxsched("why 6")
-    fluxsched("teams")
+        say("Speech takes its GPU back. The borrower saves its state, and waits")
+        fluxsched("batch --name urgent --team speech -g1 --wait -- python train.py 30")
+        fluxsched("logs 6")
+        fluxsched("why 6")
+        fluxsched("teams")
 
     say("Afterwards the borrower goes on from where it was")
     fluxsched("wait 6 7")
@@ -72,7 +81,8 @@ def main():
     example = Path(__file__).resolve().with_name("train.py")
     with tempfile.TemporaryDirectory(prefix="fluxsched-") as folder:
         os.chdir(folder)
-        shutil.copy(example, ".")
+        stepping = "step += step < 10 or not Path('held').exists()"
+        Path("train.py").write_text(example.read_text().replace("step += 1", stepping))
         Path("server.toml").write_text(SERVER)
         Path("teams.toml").write_text(TEAMS)
         os.environ.pop("FLUXSCHED_CONNECT", None)
