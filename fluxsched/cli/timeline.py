@@ -21,8 +21,9 @@ _PAST_ARRAYS = 1000  # jobs to ask for, where the tasks of arrays have crowded t
 def fetch_plan(daemon: Daemon, limit: int) -> wire.Plan:
     """Up to `limit` running and waiting rows, where an array's tasks are one."""
     plan = _with_withheld(daemon, limit)
-    if any(len(_folded(rows)) < limit <= len(rows) for rows in (plan.running, plan.waiting)):
-        plan = _with_withheld(daemon, max(limit, _PAST_ARRAYS))
+    crowded = any(len(_folded(rows)) < limit <= len(rows) for rows in (plan.running, plan.waiting))
+    if crowded and limit < _PAST_ARRAYS:
+        plan = _with_withheld(daemon, _PAST_ARRAYS)
     return replace(plan, running=_folded(plan.running)[:limit], waiting=_folded(plan.waiting)[:limit])
 
 

@@ -130,5 +130,6 @@ def test_an_answer_comes_while_the_hardware_keeps_changing(monkeypatch, method):
     def change(step):
         world.tell(events.Update(**{["property_add", "property_remove"][step % 2]: {"x": BitMap([0])}}))
 
+    epoch = world.core.epoch
     answer, changes = disturbed(handlers[method](None, wish).__await__(), change)
-    assert answer.partial and changes
+    assert answer.partial and changes and world.core.epoch > epoch

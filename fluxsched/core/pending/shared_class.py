@@ -10,7 +10,7 @@ from heapq import heappop, heappush, merge
 from itertools import chain
 from math import inf
 from typing import Any
-from weakref import ref
+from weakref import WeakSet
 
 from fluxsched.core.accounts.account import WITHIN, Account, Step
 from fluxsched.core.accounts.ledger import Ledger
@@ -187,7 +187,7 @@ class SharedClass(JobClass):
         self.roots: list[Branch] = []
         self._first_place: Place | None = None
         self._firsts: dict[Line, SortKey] = {}
-        self._readings: list[ref[_Reading]] = []
+        self._readings: WeakSet[_Reading] = WeakSet()
 
     def leaf_of(self, entry: QueueEntry) -> Branch:
         assert entry.payer
@@ -289,15 +289,12 @@ class SharedClass(JobClass):
 
     def freeze(self) -> Sequence[Iterable[SortKey]]:
         """In the order of `entries`, which a class that is filled from them then has too."""
-        reading = _Reading(self._firsts)
-        self._readings = [*(each for each in self._readings if each()), ref(reading)]
+        self._readings.add(reading := _Reading(self._firsts))
         return [reading]
 
     def _before_change(self, line: Line) -> None:
-        self._readings = [each for each in self._readings if each()]
-        for each in self._readings:
-            if reading := each():
-                reading.keep(line)
+        for reading in self._readings:
+            reading.keep(line)
 
     def first_within(self, limit: float) -> SortKey | None:
         found = [root.first_within(limit) for root in self.roots if root.shortest <= limit]

@@ -39,12 +39,11 @@ class Candidates:
     def reset(self) -> None:
         """The accounts may be new."""
         shared = self._state.pending.shared
-        if self.claimants and self.claimants.shared is not shared:
+        if self.claimants and self.claimants.shared is shared:
+            return self.claimants.renew(self.all)
+        if self.claimants:
             self.claimants.close()
-            self.claimants = None
-        if shared:
-            self.claimants = self.claimants or Claimants(self._state, shared)
-            self.claimants.renew(self.all)
+        self.claimants = Claimants(self._state, shared, self.all) if shared else None
 
     def add(self, job: RunningJob) -> float:
         """Returns when the job may first be preempted."""

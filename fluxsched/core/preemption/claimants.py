@@ -47,15 +47,18 @@ _UNFILED = _Filed(None, (), ())
 
 
 class Claimants:
-    def __init__(self, state: SchedulerState, shared: SharedOrder) -> None:
+    def __init__(
+        self, state: SchedulerState, shared: SharedOrder, preemptible: Mapping[int, Preemptible]
+    ) -> None:
         self._state, self.shared, self._ledger = state, shared, shared.ledger
         self._filed: dict[int, _Filed] = {}
         self._under: dict[Gauge, dict[int, Preemptible]] = {}
         self._priorities: dict[Account, Counter[int]] = {}  # of the preemptible jobs that run
-        self._forget()
+        self.renew(preemptible)
         state.changes.subscribe(self.on_change, Joined, Left, Reordered)
 
-    def _forget(self) -> None:
+    def renew(self, preemptible: Mapping[int, Preemptible]) -> None:
+        """As if it had been made for these jobs just now."""
         self._borrowed: dict[Gauge, _Borrowed] = {}
         self.ripe = self.cores = self.gpus = 0  # of all borrowed work
         self._urgent: dict[Account, list[QueueEntry]] = {}
@@ -63,10 +66,6 @@ class Claimants:
         self._accounts_changed = dict.fromkeys(self._priorities)
         firsts = (each.own_first() for each in self._state.pending.classes.values() if each.size)
         self._highest = max((key.entry.priority for key in firsts if key), default=-inf)  # that has waited
-
-    def renew(self, preemptible: Mapping[int, Preemptible]) -> None:
-        """As if it had been made for these jobs just now."""
-        self._forget()
         holdings, filed = self._ledger.holdings, self._filed
         for job, each in preemptible.items():
             if filed.get(job, _UNFILED).holding is not holdings.get(each.job.owner):

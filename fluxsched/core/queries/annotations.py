@@ -11,7 +11,7 @@ from fluxsched.core.gangs.gang import GangEntry
 from fluxsched.core.jobs.job import PendingJob, Told
 from fluxsched.core.model.job_state import NOMINATED, QUEUED
 from fluxsched.core.pending.queue_entry import QueueEntry
-from fluxsched.core.queries.plan import estimates
+from fluxsched.core.queries.plan import Estimate, estimates
 from fluxsched.core.queries.reasons import aside_reason, gang_reason, plain_reason, reason
 
 _SLICE = 32
@@ -60,7 +60,7 @@ class Annotator:
                 return
 
     def _front_notes(self, now: float) -> Iterator[list[Annotation] | None]:
-        lined_up = (yield from estimates(self._core, now)).starts
+        lined_up, _ = yield from estimates(self._core, now)
         front: set[int] = set()
         notes: list[Annotation] = []
         for count, (job, text, estimate) in enumerate(self._texts(lined_up, now), 1):
@@ -75,9 +75,7 @@ class Annotator:
         self._front = front
         yield notes
 
-    def _texts(
-        self, lined_up: list[tuple[QueueEntry, float | None]], now: float
-    ) -> Iterator[tuple[PendingJob, str, float | None]]:
+    def _texts(self, lined_up: list[Estimate], now: float) -> Iterator[tuple[PendingJob, str, float | None]]:
         core = self._core
         left = core.settings.plan_depth
         known: dict[object, str] = {}

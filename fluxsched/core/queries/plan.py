@@ -27,32 +27,34 @@ class Upcoming(Struct):
     end: float | None
 
 
-class Estimates(Struct):
-    starts: list[tuple[QueueEntry, float | None]]
-    partial: bool
+Estimate = tuple[QueueEntry, float | None]
 
 
-def estimates(core: Core, now: float, limit: int | None = None, late: Late = never_late) -> Slices[Estimates]:
-    """The nominees, and those of the first entries that still wait, each with when it should start."""
+def estimates(
+    core: Core, now: float, limit: int | None = None, late: Late = never_late
+) -> Slices[tuple[list[Estimate], bool]]:
+    """The nominees, and those of the first entries that still wait, each with when it should start.
+
+    The flag says that the time ran out before all had their starts.
+    """
     plan = freeze(core, now, (yield from survey(core, now)))
     yield
     wanted = [entry.id for entry in plan.entries[:limit]]
     found = yield from forecast(plan, wanted, late)
-    starts: list[tuple[QueueEntry, float | None]] = [
+    starts: list[Estimate] = [
         (each.entry, each.due(core.state.jobs)) for each in core.preemption.nominations.values()
     ]
     for job in filter(None, map(core.waiting.get, wanted)):  # by id, since it may have been filed anew
         if (entry := entry_of(core, job)) and entry.id == job.id and entry.state is QUEUED:
             starts.append((entry, found.time_of(plan, entry.id, job)))
-    return Estimates(starts, found.partial)
+    return starts, found.partial
 
 
 def upcoming(
     core: Core, now: float, limit: int | None = None, late: Late = never_late
 ) -> Slices[tuple[list[Upcoming], bool]]:
-    """The first in line, and whether the time ran out before all had their starts."""
-    found = yield from estimates(core, now, limit, late)
-    return [_upcoming(entry, start) for entry, start in found.starts[:limit]], found.partial
+    starts, partial = yield from estimates(core, now, limit, late)
+    return [_upcoming(entry, start) for entry, start in starts[:limit]], partial
 
 
 def _upcoming(entry: QueueEntry, start: float | None) -> Upcoming:

@@ -42,7 +42,7 @@ class Question(Struct):
     scope: ShapeScope
     beyond: list[QueueEntry]  # copies of the classes' first entries that lie past the plan's depth
     foreseen: dict[int, PlannedStart | None]  # by head: its start by preempting
-    in_line: bool  # its class is in the fork, and could run
+    in_fork: bool  # its class is in the fork, and could run
     may_borrow: bool  # a quota bars it that a preemptible job may exceed
 
 
@@ -59,7 +59,7 @@ def run_trials(question: Question, plan: PlanInput) -> Slices[Trials]:
         if question.foreseen:
             planner.backfill.foresee = lambda head, pool: question.foreseen.get(head.id)
         entry = twin_for(planner.pending, question.entry)
-        if question.in_line:
+        if question.in_fork:
             pool = planner.pending.class_of(entry).pool
             trials.protected = planner.protected(entry.key(), pool, now) or []
         if not question.job.ask.gang:
